@@ -1,0 +1,1 @@
+"""Model files: UAI's `.uai`, `.evid` and `.MAR`, and libDAI's `.fg`."""

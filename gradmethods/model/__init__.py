@@ -1,0 +1,1 @@
+"""Factor graphs, their parameters, and the flat layout that every vector follows."""

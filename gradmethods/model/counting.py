@@ -1,0 +1,83 @@
+"""Counting numbers: the weights of the entropy H = Σ c_α H(μ_α) + Σ c_i H(μ_i)."""
+
+import functools
+
+import numpy as np
+
+from gradmethods.arrays import Booleans, Floats, Integers, frozen
+from gradmethods.compiled.jit import inline, kernel
+from gradmethods.memo import memoised
+from gradmethods.model.graph import FactorGraph, Layout
+from gradmethods.model.tables import slots_of
+
+_MIN_FORESTS, _MAX_FORESTS = 16, 256
+
+
+class CountingNumbers:
+    """c_α = ρ_α for each factor, and c_i = 1 − Σ ρ_α over the factors of each variable."""
+
+    def __init__(self, graph: FactorGraph, rho: float | Floats, is_concave: bool = False) -> None:
+        self._layout = graph.layout
+        self.is_concave = is_concave
+        """Whether the entropy is known to be concave on the local polytope."""
+        self.factors = frozen(np.full(graph.n_factors, rho, dtype=float))
+        self.smallest = float(self.factors.min(initial=1.0))
+        self.largest = float(self.factors.max(initial=0.0))
+
+    @functools.cached_property
+    def slots(self) -> Floats:
+        """ρ_α at each slot."""
+        return frozen(np.repeat(self.factors, np.diff(self._layout.slot_start)))
+
+    @functools.cached_property
+    def variables(self) -> Floats:
+        return frozen(1.0 - np.bincount(self._layout.slot_variable, self.slots, len(self._layout.states)))
+
+
+def uniform_counting(graph: FactorGraph, rho: float) -> CountingNumbers:
+    """The same weight on every factor. A graph remembers the last one asked for."""
+    remembered: tuple[float, CountingNumbers] | None = graph.memo.get(uniform_counting)
+    if remembered is None or remembered[0] != rho:
+        remembered = graph.memo[uniform_counting] = rho, CountingNumbers(graph, rho)
+    return remembered[1]
+
+
+@memoised
+def spanning_forest_counting(graph: FactorGraph) -> CountingNumbers:
+    """ρ_α = the share of a set of spanning forests that hold α, which makes the entropy concave.
+
+    Each forest is grown greedily from the factors used least so far, which evens the weights out.
+    """
+    uses = np.zeros(graph.n_factors, np.int16)
+    forests = 0
+    while forests < _MIN_FORESTS or (forests < _MAX_FORESTS and not uses.all()):
+        uses += _grow_forest(graph.layout, np.argsort(uses, kind="stable"))
+        forests += 1
+    # A factor that is still uncovered is a forest by itself.
+    return CountingNumbers(graph, np.maximum(uses, 1) / (forests + np.count_nonzero(uses == 0)), is_concave=True)
+
+
+@inline
+def _root(parent: Integers, variable: int) -> int:
+    while parent[variable] != variable:
+        parent[variable] = parent[parent[variable]]
+        variable = parent[variable]
+    return variable
+
+
+@kernel
+def _grow_forest(layout: Layout, order: Integers) -> Booleans:
+    """Take each factor in turn whose variables all lie in different trees."""
+    parent = np.arange(len(layout.states))
+    last_touched_by = np.full(len(layout.states), -1)
+    taken = np.ones(len(order), np.bool_)
+    for factor in order:
+        root = -1
+        for slot in slots_of(layout, factor):
+            root = _root(parent, layout.slot_variable[slot])
+            taken[factor] &= last_touched_by[root] != factor
+            last_touched_by[root] = factor
+        if taken[factor]:
+            for slot in slots_of(layout, factor):
+                parent[_root(parent, layout.slot_variable[slot])] = root
+    return taken
