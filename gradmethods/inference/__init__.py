@@ -1,0 +1,1 @@
+"""From θ to marginals."""

@@ -1,0 +1,83 @@
+"""What every kind of inference takes and returns."""
+
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gradmethods.arrays import Floats, float_vector, frozen, require_tolerance
+from gradmethods.errors import ConvergenceError
+from gradmethods.memo import Memoising
+from gradmethods.model.model import Model
+
+DEFAULT_TOLERANCE = 1e-9
+
+
+@runtime_checkable
+class Inference(Protocol):
+    """A way from a model to its marginals, such as `Bethe()`. Any object with this one method is one."""
+
+    def solve(self, model: Model, tol: float, start: "Solution | None" = None) -> "Solution":
+        """Marginals that are each within `tol` of the exact fixed point, or a `ConvergenceError`.
+
+        `start` is a solution on the same graph. Where there are several fixed points, stay with its one.
+        """
+        ...
+
+
+class Solution(Memoising):
+    """Marginals in the flat layout, with what produced them. Immutable.
+
+    An inference of your own may keep what a warm start needs in `state`.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        inference: Inference,
+        marginals: ArrayLike,
+        log_partition: float,
+        *,
+        error: float = 0.0,
+        iterations: int = 0,
+        algorithms: tuple[str, ...] = (),
+        state: object = None,
+    ) -> None:
+        super().__init__()
+        self.model = model
+        self.inference = inference
+        self.marginals = self._own(marginals)
+        self.error = error
+        """An estimate of the largest error in a marginal."""
+        self.iterations = iterations
+        self.algorithms = algorithms
+        """What ran, in order."""
+        self.state = state
+        self._log_partition = log_partition
+
+    def _own(self, marginals: ArrayLike) -> Floats:
+        copy = float_vector(marginals, self.model.graph.size, "marginals").copy()
+        if not np.isfinite(copy).all():
+            raise ConvergenceError(f"{self.inference!r} gave marginals that are not finite")
+        return frozen(copy)
+
+    @property
+    def log_partition(self) -> float:
+        """log Z as this inference approximates it: the value of its objective."""
+        return self._log_partition
+
+    def resolve(self, theta: ArrayLike, tol: float = DEFAULT_TOLERANCE) -> "Solution":
+        """Run the same inference at another θ, starting from this solution."""
+        require_tolerance(tol)
+        return self.inference.solve(Model(self.model.graph, theta), tol, self)
+
+    def tightened(self, tol: float) -> "Solution":
+        """This solution if it is within `tol` already, or else a copy that is. The copy is remembered."""
+        best: Solution = self.memo.get(Solution.tightened, self)
+        if best.error > tol:
+            best = self.memo[Solution.tightened] = self.inference.solve(self.model, tol, best)
+        return self if self.error <= tol else best
+
+    def __repr__(self) -> str:
+        work = f"{self.iterations} iterations, error {self.error:.1e}"
+        return f"<Solution of {self.inference!r}: {', '.join((*self.algorithms, work))}>"

@@ -1,0 +1,197 @@
+"""Gibbs sampling: unbiased in the limit, at the price of variance."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradmethods.arrays import Floats, Integers, frozen, require_count
+from gradmethods.compiled.jit import inline, kernel
+from gradmethods.compiled.threads import thread_map
+from gradmethods.errors import ConvergenceError, NotApplicableError
+from gradmethods.inference.base import Solution
+from gradmethods.model.graph import Incidence, Layout, incidence
+from gradmethods.model.model import Model
+from gradmethods.model.support import finite_tables, pruned_unaries
+from gradmethods.model.tables import peak_of, slots_of
+
+_UPDATES_PER_CALL = 2**21  # kernels return to Python this often, so that Ctrl-C is seen
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """A mean over independent chains."""
+
+    values: Floats
+    standard_errors: Floats
+    r_hat: float
+    """The largest split-R̂ of any state's indicator: near 1 where the chains agree with each other."""
+
+
+class SampledSolution(Solution):
+    """Marginals from sampling. `error` is the largest standard error, and no `tol` tightens it."""
+
+    def __init__(self, model: Model, sampler: "Gibbs", sampled: Sampled) -> None:
+        error, sweeps = float(sampled.standard_errors.max(initial=0.0)), sampler.chains * sampler.sweeps
+        super().__init__(
+            model, sampler, sampled.values, math.nan, error=error, iterations=sweeps, algorithms=("gibbs",)
+        )
+        self.sampler = sampler
+        self.standard_errors = frozen(sampled.standard_errors)
+        self.r_hat = sampled.r_hat
+
+    @property
+    def log_partition(self) -> float:
+        raise NotApplicableError("Gibbs sampling does not estimate log Z: use another inference for it")
+
+    def tightened(self, tol: float) -> Solution:
+        return self
+
+
+@dataclass(frozen=True)
+class Gibbs:
+    """`chains` seeded chains, each of `burn_in` sweeps and then `sweeps` that count.
+
+    The budget sets the accuracy, and `tol` is not used. Chains that have not mixed, with R̂ above `max_r_hat`,
+    raise `ConvergenceError`. It declines hard zeros between possible states, which can cut a chain off.
+    """
+
+    sweeps: int = 2000
+    chains: int = 16
+    burn_in: int = 200
+    seed: int = 0
+    max_r_hat: float = 1.1
+
+    def __post_init__(self) -> None:
+        for name, minimum in (("sweeps", 2), ("chains", 2), ("burn_in", 0), ("seed", 0)):
+            require_count(name, getattr(self, name), minimum)
+
+    def solve(self, model: Model, tol: float, start: Solution | None = None) -> SampledSolution:
+        return SampledSolution(model, self, self._sample(model, None))
+
+    def covariance(self, model: Model, g: Floats) -> Sampled:
+        """Cov(f, g·f) for the indicator statistics f, which is the exact dL/dθ."""
+        return self._sample(model, g)
+
+    def _sample(self, model: Model, g: Floats | None) -> Sampled:
+        graph, theta = model.graph, finite_tables(model)
+        fixed = (
+            graph.layout,
+            incidence(graph),
+            theta,
+            pruned_unaries(model),
+            frozen(np.empty(0) if g is None else g),
+        )
+        stride, half = (
+            max(1, _UPDATES_PER_CALL // (graph.message_size + graph.node_size + 1)),
+            self.sweeps // 2,
+        )
+
+        def run_chain(rng: np.random.Generator) -> tuple[Floats, Floats, Floats, float]:
+            states, entries = _random_start(graph.layout, fixed[3], rng)
+            counts, weighted = np.zeros(graph.size), np.zeros(0 if g is None else graph.size)
+
+            def advance(sweeps: int, tally: Floats) -> float:
+                steps = (min(stride, sweeps - done) for done in range(0, sweeps, stride))
+                return sum(_sweep(*fixed, rng, step, states, entries, tally, weighted) for step in steps)
+
+            advance(self.burn_in, counts[:0])
+            score = advance(half, counts)
+            first = counts[: graph.node_size].copy()
+            score += advance(self.sweeps - half, counts)
+            halves = np.stack([first / half, (counts[: graph.node_size] - first) / (self.sweeps - half)])
+            return counts / self.sweeps, halves, weighted / self.sweeps, score / self.sweeps
+
+        results = thread_map(run_chain, np.random.default_rng(self.seed).spawn(self.chains))
+        means, halves, products, scores = map(np.array, zip(*results, strict=True))
+        r_hat = _split_r_hat(np.concatenate(halves))
+        if r_hat > self.max_r_hat:
+            raise ConvergenceError(f"{self!r} has not mixed, with R̂ = {r_hat:.2f}: raise sweeps and burn_in", r_hat - 1)
+        if g is not None:
+            # About the means of all chains, so that the differences between chains count as covariance too.
+            mean, score = means.mean(axis=0), scores.mean()
+            means = products - means * score - np.outer(scores - score, mean)
+        return Sampled(means.mean(axis=0), means.std(axis=0, ddof=1) / math.sqrt(self.chains), r_hat)
+
+
+def _split_r_hat(halves: Floats) -> float:
+    between, within = halves.var(axis=0, ddof=1), (halves * (1 - halves)).mean(axis=0)
+    return math.sqrt(1 + (between / np.maximum(within, 1e-12)).max(initial=0.0))
+
+
+@inline
+def _draw(logs: Floats, count: int, uniform: float) -> int:
+    peak, total = peak_of(logs, 0, count), 0.0
+    for a in range(count):
+        total += math.exp(logs[a] - peak)
+        logs[a] = total
+    state = 0
+    while state < count - 1 and logs[state] <= uniform * total:
+        state += 1
+    return state
+
+
+@kernel
+def _random_start(layout: Layout, unaries: Floats, rng: np.random.Generator) -> tuple[Integers, Integers]:
+    """Uniform over the possible states, so that chains start far apart; and each table's current entry."""
+    states, entries = np.empty(len(layout.states), np.int64), layout.table_start[:-1].copy()
+    logs = np.where(unaries > -math.inf, 0.0, -math.inf)
+    for variable in range(len(states)):
+        states[variable] = _draw(logs[layout.variable_start[variable] :], layout.states[variable], rng.random())
+    for factor in range(len(entries)):
+        for slot in slots_of(layout, factor):
+            entries[factor] += states[layout.slot_variable[slot]] * _stride(layout, factor, slot)
+    return states, entries
+
+
+@inline
+def _stride(layout: Layout, factor: int, slot: int) -> int:
+    stride = 1
+    for later in range(slot + 1, layout.slot_start[factor + 1]):
+        stride *= layout.states[layout.slot_variable[later]]
+    return stride
+
+
+@kernel
+def _sweep(
+    layout: Layout,
+    incident: Incidence,
+    theta: Floats,
+    unaries: Floats,
+    g: Floats,
+    rng: np.random.Generator,
+    sweeps: int,
+    states: Integers,
+    entries: Integers,
+    counts: Floats,
+    weighted: Floats,
+) -> float:
+    """Resample each variable `sweeps` times. Adds f to `counts` and f·(g·f) to `weighted`; returns Σ g·f."""
+    logs, visited, total = np.empty(len(unaries)), np.empty(len(states) + len(entries), np.int64), 0.0
+    for _ in range(sweeps):
+        for variable in range(len(states)):
+            node, count = layout.variable_start[variable], layout.states[variable]
+            for a in range(count):
+                logs[a] = unaries[node + a]
+            for k in range(incident.start[variable], incident.start[variable + 1]):
+                factor = incident.slot_factor[incident.slots[k]]
+                stride = _stride(layout, factor, incident.slots[k])
+                for a in range(count):
+                    logs[a] += theta[entries[factor] + (a - states[variable]) * stride]
+            move = _draw(logs, count, rng.random()) - states[variable]
+            states[variable] += move
+            visited[variable] = node + states[variable]
+            for k in range(incident.start[variable], incident.start[variable + 1] if move else 0):
+                factor = incident.slot_factor[incident.slots[k]]
+                entries[factor] += move * _stride(layout, factor, incident.slots[k])
+        if len(counts):
+            score = 0.0
+            for factor in range(len(entries)):
+                visited[len(states) + factor] = entries[factor]
+            for entry in visited:
+                counts[entry] += 1
+                score += g[entry] if len(g) else 0.0
+            for entry in visited[: len(visited) if len(g) else 0]:
+                weighted[entry] += score
+            total += score
+    return total

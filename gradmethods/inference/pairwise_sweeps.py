@@ -1,0 +1,175 @@
+"""Message passing tuned for edges between variables of equal cardinality.
+
+It makes the same updates as the general path, on probabilities rather than logs, with an edge's states in one
+SIMD vector. One array holds the beliefs and exp(θ_α / ρ_α), and becomes the marginals at the end.
+"""
+
+import math
+
+import numpy as np
+
+from gradmethods.arrays import Floats, Integers, frozen
+from gradmethods.compiled import simd
+from gradmethods.compiled.jit import inline, kernel
+from gradmethods.compiled.simd import Vector, Width, load, store
+from gradmethods.compiled.threads import run_spans, spans
+from gradmethods.compiled.vector_math import contract, exp, exp_range, log, times_table
+from gradmethods.inference.messages import belief_sums, exponentials
+from gradmethods.model.counting import CountingNumbers
+from gradmethods.model.model import Model
+from gradmethods.model.schedule import PREFETCH_DISTANCE, Steps, schedule
+
+# Within these limits no product of a belief, a message and a table entry leaves float64's normal range.
+_MAX_EXPONENT = 60.0
+_MIN_BELIEF = 1e-150
+
+
+class OutOfRangeError(ArithmeticError):
+    """The numbers have left the range in which probabilities are safe: the general path must take over."""
+
+
+def suits(model: Model, counting: CountingNumbers) -> bool:
+    return model.graph.lanes is not None and model.coupling <= _MAX_EXPONENT * counting.smallest
+
+
+class PairwiseSweeps:
+    def __init__(self, model: Model, counting: CountingNumbers, messages: Floats | None) -> None:
+        graph = self._graph = model.graph
+        self._rho, self._schedule = counting.factors, schedule(graph)
+        self._values = np.empty(graph.size)
+        self._beliefs, self._tables = self._values[: graph.node_size], self._values[graph.node_size :]
+        self._edges = spans(graph.n_factors, graph.size)
+        self._variables = spans(graph.n_variables, 4 * graph.node_size)
+        if messages is not None and max(messages.max(), -messages.min()) > 2 * _MAX_EXPONENT:
+            raise OutOfRangeError
+        self._messages = np.ones(graph.message_size) if messages is None else exponentials(messages)
+        sums = belief_sums(model, self._rho, messages)
+        if min(run_spans(_softmax, self._variables, sums, self._beliefs, graph.lanes)) < math.log(_MIN_BELIEF):
+            raise OutOfRangeError
+        potentials, is_uniform = model.theta[graph.node_size :], counting.smallest == counting.largest
+        run_spans(_exponentiate, self._edges, potentials, self._rho, is_uniform, self._tables, graph.lanes)
+
+    def beliefs(self) -> Floats:
+        return self._beliefs.copy()
+
+    def tilt(self, weights: Floats) -> None:
+        """Multiply the beliefs by `weights`, as if the variables' potentials had changed."""
+        self._beliefs *= weights
+
+    def sweep(self, damping: float) -> float:
+        """Update each edge's messages. Returns the largest relative change in one."""
+        arguments = self._tables, self._rho, self._messages, self._beliefs, damping, self._graph.lanes
+        change = max(self._schedule.sweep(_sweep, *arguments))
+        if change == math.inf:
+            raise OutOfRangeError
+        return change
+
+    def log_messages(self) -> Floats:
+        return np.log(self._messages)
+
+    def finish(self) -> tuple[Floats, Floats, bool]:
+        """The marginals, the messages, and whether those are logs."""
+        graph = self._graph
+        ends = graph.layout.slot_variable
+        run_spans(_edge_marginals, self._edges, ends, self._tables, self._messages, self._beliefs, graph.lanes)
+        run_spans(_normalise, self._variables, self._beliefs, graph.lanes)
+        return self._values, frozen(self._messages), False
+
+
+@inline
+def _power(x: Vector, y: Vector, rho: float) -> tuple[Vector, Vector]:
+    if rho == 1:
+        return x, y
+    if rho == 0.5:
+        return simd.sqrt(x), simd.sqrt(y)
+    return exp(log(x) * rho), exp(log(y) * rho)
+
+
+@kernel
+def _sweep(
+    start: int,
+    stop: int,
+    steps: Steps,
+    tables: Floats,
+    rho: Floats,
+    messages: Floats,
+    beliefs: Floats,
+    damping: float,
+    lanes: Width,
+) -> float:
+    """Returns the largest undamped change, or infinity where a belief came near to underflow."""
+    states = len(lanes)
+    highest = lowest = rarest = simd.fill(1.0, lanes)
+    for step in range(np.uint64(start), np.uint64(stop)):
+        if states > 2:
+            ahead = steps[min(step + np.uint64(PREFETCH_DISTANCE), np.uint64(stop - 1)), 0]
+            simd.prefetch_table(tables, ahead * states * states, lanes)
+        edge, i, j = steps[step, 0], steps[step, 1] * states, steps[step, 2] * states
+        at_i, at_j = 2 * edge * states, (2 * edge + 1) * states
+        belief_i, belief_j = load(beliefs, i, lanes), load(beliefs, j, lanes)
+        old_i, old_j = load(messages, at_i, lanes), load(messages, at_j, lanes)
+        inverse_i, inverse_j = 1.0 / old_i, 1.0 / old_j
+        cavity_i, cavity_j = belief_i * inverse_i, belief_j * inverse_j
+        new_i, new_j = contract(tables, edge * states * states, cavity_i, cavity_j, lanes)
+
+        # Dividing by the edge's own Z makes each ratio the edge's marginal over the belief.
+        scale = (1 - damping) / simd.total(new_j * cavity_j)
+        ratio_i, ratio_j = new_i * inverse_i * scale + damping, new_j * inverse_j * scale + damping
+        store(messages, at_i, old_i * ratio_i)
+        store(messages, at_j, old_j * ratio_j)
+        gain_i, gain_j = _power(ratio_i, ratio_j, rho[np.uint64(edge)])
+        store(beliefs, i, belief_i * gain_i)
+        store(beliefs, j, belief_j * gain_j)
+
+        highest = simd.maximum(highest, simd.maximum(ratio_i, ratio_j))
+        lowest = simd.minimum(lowest, simd.minimum(ratio_i, ratio_j))
+        rarest = simd.minimum(rarest, simd.if_above(belief_i, 0.0, belief_i, 1.0))
+        rarest = simd.minimum(rarest, simd.if_above(belief_j, 0.0, belief_j, 1.0))
+    change: float = max(simd.largest(highest), 1 / simd.smallest(lowest))
+    return math.log(change) / (1 - damping) if simd.smallest(rarest) >= _MIN_BELIEF else math.inf
+
+
+@kernel
+def _softmax(start: int, stop: int, logs: Floats, beliefs: Floats, lanes: Width) -> float:
+    """Returns the lowest finite log, measured from its variable's highest."""
+    lowest = simd.fill(0.0, lanes)
+    for at in range(start * len(lanes), stop * len(lanes), len(lanes)):
+        values = load(logs, at, lanes)
+        values -= simd.largest(values)
+        lowest = simd.minimum(lowest, simd.if_above(values, -math.inf, values, 0.0))
+        store(beliefs, at, values)
+    exp_range(beliefs, 1.0, beliefs, start * len(lanes), stop * len(lanes))
+    _normalise(start, stop, beliefs, lanes)
+    result: float = simd.smallest(lowest)
+    return result
+
+
+@kernel
+def _normalise(start: int, stop: int, beliefs: Floats, lanes: Width) -> None:
+    for at in range(start * len(lanes), stop * len(lanes), len(lanes)):
+        values = load(beliefs, at, lanes)
+        store(beliefs, at, values / simd.total(values))
+
+
+@kernel
+def _exponentiate(
+    start: int, stop: int, potentials: Floats, rho: Floats, is_uniform: bool, tables: Floats, lanes: Width
+) -> None:
+    size, run = len(lanes) ** 2, max(1, stop - start) if is_uniform else 1
+    for edge in range(start, stop, run):
+        exp_range(potentials, 1 / rho[edge], tables, edge * size, (edge + run) * size)
+
+
+@kernel
+def _edge_marginals(
+    start: int, stop: int, ends: Integers, tables: Floats, messages: Floats, beliefs: Floats, lanes: Width
+) -> None:
+    states = len(lanes)
+    for edge in range(start, stop):
+        cavity_i = load(beliefs, ends[2 * edge] * states, lanes) / load(messages, 2 * edge * states, lanes)
+        cavity_j = load(beliefs, ends[2 * edge + 1] * states, lanes)
+        cavity_j /= load(messages, (2 * edge + 1) * states, lanes)
+        first = edge * states * states
+        cavity_j *= 1 / simd.total(times_table(cavity_i, tables, first, lanes) * cavity_j)
+        for a in range(states):
+            store(tables, first + a * states, load(tables, first + a * states, lanes) * cavity_j * cavity_i[a])

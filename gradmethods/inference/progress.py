@@ -1,0 +1,76 @@
+"""Judges a fixed-point iteration from the sizes of its changes."""
+
+import enum
+import math
+
+from gradmethods.arrays import EPSILON
+
+_ROUNDING = 16 * EPSILON
+_NEAR_ROUNDING = 1e-12
+_ROUNDING_PATIENCE = 12
+_MIN_RATE = 0.3  # a few sweeps can look faster than the iteration is
+
+
+class Verdict(enum.Enum):
+    RUNNING = enum.auto()
+    CONVERGED = enum.auto()
+    STALLED = enum.auto()
+    """The changes have stopped shrinking: the iteration oscillates, diverges or crawls."""
+    ROUNDED = enum.auto()
+    """The changes are down to rounding error, and the tolerance is still not met."""
+
+
+class Milestones:
+    """Counts the iterations since a residual last halved."""
+
+    def __init__(self) -> None:
+        self.best = math.inf
+        self._waited = 0
+
+    def record(self, residual: float) -> int:
+        self.best, self._waited = (residual, 0) if residual < self.best / 2 else (self.best, self._waited + 1)
+        return self._waited
+
+
+class Progress:
+    """An iteration that contracts at the rate q and last moved by Δ has Δ·q / (1 − q) left to go."""
+
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
+        self._changes: list[float] = []
+        self._milestones = Milestones()
+        self.rate = 0.0
+        self.error = math.inf
+
+    @property
+    def iterations(self) -> int:
+        return len(self._changes)
+
+    @property
+    def residual(self) -> float:
+        """The error estimate, or the last change where the iteration does not contract."""
+        return self.error if self.error < math.inf or not self._changes else self._changes[-1]
+
+    def record(self, change: float, tol: float) -> Verdict:
+        changes = self._changes
+        changes.append(change)
+        count = len(changes)
+        if count > 2 and change > _ROUNDING:
+            # The latest ratio sees a slow mode emerge; the long average sees through oscillation.
+            window = max(2, count // 4)
+            latest = math.sqrt(change / (changes[-3] + EPSILON))
+            average = (change / (changes[-1 - window] + EPSILON)) ** (1 / window)
+            rate = max(latest, average) if window < 8 or latest < 1 else average
+            if change > _NEAR_ROUNDING or rate < 0.9:
+                self.rate = rate
+        if count > 2 or change <= _ROUNDING:
+            self.error = change * max(self.rate, _MIN_RATE) / (1 - self.rate) if self.rate < 1 else math.inf
+        if change <= _ROUNDING and self.rate >= 1:
+            self.error = change  # it landed on the fixed point, as on a tree
+
+        waited = self._milestones.record(change)
+        if self.error <= tol:
+            return Verdict.CONVERGED
+        if change < _NEAR_ROUNDING and waited >= _ROUNDING_PATIENCE + 1 / max(1 - self.rate, 0.01):
+            return Verdict.ROUNDED
+        return Verdict.STALLED if waited > self._patience or not change < math.inf else Verdict.RUNNING

@@ -1,0 +1,1 @@
+"""The linear systems behind dμ/dθ, built from marginals and counting numbers."""

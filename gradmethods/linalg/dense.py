@@ -1,0 +1,48 @@
+"""Inverses of small symmetric matrices, for kernels. A LAPACK call per block would cost more than the sums."""
+
+import math
+
+import numpy as np
+
+from gradmethods.arrays import Floats
+from gradmethods.compiled import simd
+from gradmethods.compiled.jit import inline
+from gradmethods.compiled.simd import Width, load, store
+
+
+@inline
+def invert(matrix: Floats, start: int, size: int, smallest_pivot: float) -> float:
+    """Invert in place, by Gauss-Jordan elimination, and return the smallest pivot met.
+
+    A pivot below `smallest_pivot` is raised to it, which shifts a semidefinite matrix only where it is singular.
+    """
+    lowest = math.inf
+    for k in range(size):
+        pivot_row = np.uint64(start + k * size)
+        lowest = min(lowest, matrix[start + k * size + k])
+        scale = 1 / max(matrix[start + k * size + k], smallest_pivot)
+        matrix[start + k * size + k] = 1.0
+        for column in range(np.uint64(size)):
+            matrix[pivot_row + column] *= scale
+        for other in range(size):
+            if other != k:
+                row, multiple = np.uint64(start + other * size), matrix[start + other * size + k]
+                matrix[start + other * size + k] = 0.0
+                for column in range(np.uint64(size)):
+                    matrix[row + column] -= multiple * matrix[pivot_row + column]
+    return lowest
+
+
+@inline
+def invert_rows(matrix: Floats, start: int, lanes: Width) -> float:
+    """`invert` without the shift, for a matrix whose rows are SIMD vectors."""
+    size, lowest = len(lanes), math.inf
+    for k in range(size):
+        pivot_row = load(matrix, start + k * size, lanes)
+        lowest = min(lowest, pivot_row[k])
+        pivot_row = simd.replace(pivot_row, k, 1.0) * (1 / pivot_row[k])
+        for other in range(size):
+            row = load(matrix, start + other * size, lanes)
+            store(matrix, start + other * size, simd.replace(row, k, 0.0) - pivot_row * row[k])
+        store(matrix, start + k * size, pivot_row)
+    return lowest
