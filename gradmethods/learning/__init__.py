@@ -1,0 +1,1 @@
+"""Losses, and fitting conditional random fields with any gradient method."""

@@ -1,0 +1,157 @@
+"""The interface that every way of computing dL/dθ shares, and the contract that it enforces."""
+
+import abc
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gradmethods.arrays import Floats, float_vector, frozen, require_tolerance
+from gradmethods.errors import ConvergenceError, NotApplicableError
+from gradmethods.inference.base import Solution
+from gradmethods.inference.reweighted import ReweightedSolution
+from gradmethods.linalg.vectors import dot
+
+SLACK = 10.0
+"""A gradient's relative error is at most `SLACK * tol`, or the call raises."""
+
+ROUNDING_FLOOR = 1e-11
+"""A gradient that is all but zero may instead be off by this much of ‖μ·g‖."""
+
+_ACCEPTED = 3.0  # estimates up to this multiple of tol pass, which leaves the rest of the slack for their own error
+_TIGHTEST_INFERENCE = 1e-14
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a gradient cost. Counts that do not apply to a method are 0."""
+
+    inference_runs: int = 0
+    sweeps: int = 0
+    """Passes over the factors: of inference, or of its adjoint."""
+    krylov_iterations: int = 0
+    factorisations: int = 0
+    refinements: int = 0
+    """Solves of the linear system, the first one included."""
+    setup_seconds: float = 0.0
+    """Time spent on analysis, assembly, factorisation or a preconditioner."""
+
+    @property
+    def iterations(self) -> int:
+        """The count that says most about the method that ran."""
+        return self.krylov_iterations or self.sweeps or self.refinements
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+
+@dataclass(frozen=True, eq=False)
+class Gradient:
+    values: Floats
+    """dL/dθ in the flat layout. Exactly 0 where θ is −inf."""
+    error_estimate: float = math.nan
+    """The method's own estimate of its relative 2-norm error."""
+    work: Work = Work()
+    algorithm: str = ""
+    """What ran, where a method has a choice: a factoriser, say."""
+    sensitivity: float = 1.0
+    """How much a relative error in the marginals is magnified in this gradient."""
+
+    def scaled(self, factor: float) -> Self:
+        """The gradient of the loss times `factor`."""
+        arrays = {name: value * factor for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        return dataclasses.replace(self, **arrays)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class GradientMethod(abc.ABC):
+    """Computes dL/dθ from a solution and g = ∂L/∂μ, to the relative 2-norm error `tol`.
+
+    A method is a frozen dataclass of options. To write one, subclass this and implement `compute`.
+    """
+
+    tol: float = 1e-6
+
+    def __post_init__(self) -> None:
+        require_tolerance(self.tol)
+
+    def gradient(self, solution: Solution, loss_gradient: ArrayLike) -> Gradient:
+        """dL/dθ at the exact fixed point that `solution` approximates. Neither argument is changed.
+
+        Raises `ConvergenceError` where `tol` cannot be met, and `NotApplicableError` where the method declines.
+        """
+        if not isinstance(solution, Solution):
+            raise TypeError(f"gradient needs the Solution that infer returns, not {type(solution).__name__}")
+        g, scale = _checked(solution, loss_gradient)
+        solution = solution.tightened(max(self.tol, _TIGHTEST_INFERENCE))
+        gradient = self.compute(solution, g)
+        if solution.error * gradient.sensitivity > _ACCEPTED * self.tol:
+            wanted = max(self.tol / gradient.sensitivity, _TIGHTEST_INFERENCE)
+            if wanted < solution.error:
+                again = self.compute(solution.tightened(wanted), g)
+                gradient = dataclasses.replace(again, work=gradient.work + again.work)
+        if np.shape(gradient.values) != g.shape:
+            raise ValueError(f"{self!r} returned shape {np.shape(gradient.values)}, not {g.shape}")
+        return gradient if scale == 1 else gradient.scaled(scale)
+
+    @abc.abstractmethod
+    def compute(self, solution: Solution, g: Floats) -> Gradient:
+        """The method itself. `solution` is within `tol`, and `g` is a finite, read-only float64 vector."""
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """The contract in absolute terms, for a loss with ‖μ·g‖ = `scale`."""
+
+    tol: float
+    scale: float
+
+    def target(self, norm: float) -> float:
+        """The error to aim for in a gradient of that norm."""
+        return max(self.tol * norm, ROUNDING_FLOOR / 1000 * self.scale)
+
+    def allows(self, error: float, norm: float) -> bool:
+        return error <= _ACCEPTED * max(self.tol * norm, ROUNDING_FLOOR / SLACK * self.scale) < math.inf
+
+    def relative(self, error: float, norm: float) -> float:
+        """`error` over the gradient's norm; or over the norm at which the floor takes over from `tol`."""
+        return error and error / max(norm, ROUNDING_FLOOR / SLACK * self.scale / self.tol, 1e-300)
+
+    def failure(self, method: object, error: float, norm: float, remedy: str) -> ConvergenceError:
+        residual = self.relative(error, norm)
+        residual = residual if residual < math.inf else math.inf
+        return ConvergenceError(f"{method!r} reached a residual of {residual:.1e}: {remedy}", residual)
+
+
+def support_of(solution: Solution, g: Floats) -> Floats:
+    """`g`, cut short after the variables where it is zero on every factor."""
+    split = solution.model.graph.node_size
+    return g if g[split : split + 64].any() or dot(g[split:], g[split:]) else g[:split]
+
+
+def require_messages(method: object, solution: Solution) -> ReweightedSolution:
+    if not isinstance(solution, ReweightedSolution):
+        raise NotApplicableError(
+            f"{type(method).__name__} does not apply to a solution of {solution.inference!r}, which has no "
+            "Bethe or tree-reweighted objective: use Auto, or Perturbation"
+        )
+    return solution
+
+
+def _checked(solution: Solution, loss_gradient: ArrayLike) -> tuple[Floats, float]:
+    """g with finite entries whose squares stay in range, and the power of two that it was divided by."""
+    graph = solution.model.graph
+    g = float_vector(loss_gradient, graph.size, "loss_gradient")
+    if 1e-60 < dot(g, g) < 1e60:
+        return g, 1.0
+    invalid = ~np.isfinite(g) & (solution.marginals > 0)
+    if invalid.any():
+        entry = int(np.argmax(invalid))
+        raise ValueError(f"loss_gradient is {g[entry]} at {graph.describe_entry(entry)}, which is possible")
+    g = np.where(solution.marginals > 0, g, 0.0)
+    weight = np.abs(g * solution.marginals).max(initial=0.0)
+    scale = 2.0 ** math.floor(math.log2(weight)) if weight else 1.0
+    return frozen(g / scale), scale

@@ -1,0 +1,117 @@
+"""dμ/dθ is symmetric, so dL/dθ is the derivative of the marginals along g (Domke, NIPS 2010)."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradmethods.arrays import EPSILON, Floats, require_choice
+from gradmethods.errors import ConvergenceError, NotApplicableError
+from gradmethods.inference.base import Solution
+from gradmethods.inference.gibbs import SampledSolution
+from gradmethods.linalg.vectors import combine, norm
+from gradmethods.methods.base import Accuracy, Gradient, GradientMethod, support_of
+from gradmethods.methods.differences import STENCILS, TIGHTEST, Differences, Quotient, extrapolate
+from gradmethods.methods.rare_entries import RareEntries
+from gradmethods.model.moments import covariance_with
+
+_LONGEST_STEP = 0.03
+_BENIGN_RATE = 0.7
+_RARE = 1e3  # entries of g this many times the largest seed are differentiated apart
+
+
+@dataclass(frozen=True)
+class Perturbation(GradientMethod):
+    """Finite differences of inference itself, on 1, 2 or 4 sides: (μ(θ + r g) − μ(θ − r g)) / 2r by default.
+
+    It only reruns inference, so it works on any inference. The step and the tolerance of the reruns follow from
+    `tol`. Unless the model is plainly benign, a second step checks the first; where the two disagree it
+    extrapolates over several.
+    """
+
+    sides: int = 2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("sides", self.sides, tuple(STENCILS))
+
+    def compute(self, solution: Solution, g: Floats) -> Gradient:
+        if isinstance(solution, SampledSolution):
+            raise NotApplicableError("finite differences cannot see through sampling noise: use SampleCovariance")
+        g = support_of(solution, g)
+        seeds, scale = covariance_with(solution.model.graph, solution.marginals, g)
+        if not (seed_size := norm(seeds)):
+            return Gradient(np.zeros(len(solution.marginals)), 0.0)
+        direction = seeds / np.maximum(solution.marginals[: len(g)], 1e-300)  # g less its means
+        accuracy, differences = Accuracy(self.tol, scale), Differences()
+
+        algorithm, result = "one step", self._one_step(differences, solution, direction, seed_size, accuracy)
+        if result is None or not accuracy.allows(result.error, size := norm(result.values)):
+            algorithm, result = "extrapolated", self._extrapolated(differences, solution, direction, accuracy)
+            size = norm(result.values)
+        if not accuracy.allows(result.error, size):
+            remedy = (
+                "finite differences cannot resolve this gradient, or the solution is no strict maximum; "
+                "ask for a larger tol, or use Cholesky"
+            )
+            raise accuracy.failure(self, result.error, size, remedy)
+        return Gradient(result.values, accuracy.relative(result.error, size), differences.work, algorithm)
+
+    def _one_step(
+        self,
+        differences: Differences,
+        solution: Solution,
+        direction: Floats,
+        seed_size: float,
+        accuracy: Accuracy,
+    ) -> Quotient | None:
+        """Truncation grows as hˢⁱᵈᵉˢ with the largest change h in θ, and inference error as 1/h: balance both."""
+        reach = min(self.tol ** (1 / self.sides), _LONGEST_STEP)
+        step = reach / _steepness(solution, direction)
+        inner = self.tol * seed_size * step / norm(solution.marginals)
+        if inner < TIGHTEST / 10:
+            return None
+        try:
+            coarse = differences.quotient(solution, direction, step, self.sides, inner)
+            # Where messages contract fast there is no soft mode, and the largest response bounds the curvature.
+            nodes = coarse.values[: solution.model.graph.node_size]
+            gain = max(1.0, 3 * max(nodes.max(initial=0.0), -nodes.min(initial=0.0)) * step / reach)
+            error = coarse.error + (size := norm(coarse.values)) * (reach * gain**2) ** self.sides / 2
+            if differences.rate <= _BENIGN_RATE and accuracy.allows(error, size):
+                return Quotient(coarse.values, error)
+            fine = differences.quotient(solution, direction, step / 2, self.sides, inner / 2)
+        except ConvergenceError:
+            return None
+        truncation = norm(combine(1, coarse.values, -1, fine.values)) / (2**self.sides - 1)
+        return Quotient(fine.values, truncation + fine.error)
+
+    def _extrapolated(
+        self, differences: Differences, solution: Solution, direction: Floats, accuracy: Accuracy
+    ) -> Quotient:
+        marginals = solution.marginals
+        seeds = np.abs(direction * marginals[: len(direction)])
+        is_rare = np.abs(direction) > _RARE * seeds.max()
+        common = np.where(is_rare, 0.0, direction)
+
+        def estimate(step: float) -> Quotient:
+            values = differences.quotient(solution, common, step, self.sides, TIGHTEST).values
+            return Quotient(values, EPSILON * norm(marginals) / step)
+
+        result: Quotient | ConvergenceError = Quotient(np.zeros(len(marginals)), 0.0)
+        if common.any():
+            orders = (1, 1) if self.sides == 1 else (self.sides, 2)
+            result = extrapolate(estimate, _LONGEST_STEP / _steepness(solution, common), orders, accuracy.target)
+        if isinstance(result, ConvergenceError):
+            raise result
+        if not is_rare.any():
+            return result
+        allowance = accuracy.target(max(norm(result.values), norm(seeds * is_rare))) / 2
+        rare = RareEntries(differences, solution, direction, allowance).gradient(np.flatnonzero(is_rare))
+        return Quotient(result.values + rare.values, math.hypot(result.error, rare.error))
+
+
+def _steepness(solution: Solution, direction: Floats) -> float:
+    """The largest change in an exponent for a unit step: tables enter a reweighted entropy as θ/ρ."""
+    split, counting = solution.model.graph.node_size, getattr(solution, "counting", None)
+    nodes, tables = (max(part.max(initial=0.0), -part.min(initial=0.0)) for part in np.split(direction, [split]))
+    return float(max(nodes, tables / (counting.smallest if counting else 1.0)))
