@@ -1,0 +1,5 @@
+import sys
+
+from gradmethods.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Turns a table of results into findings, figures and pages. Runs nothing."""
