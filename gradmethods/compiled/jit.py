@@ -1,4 +1,4 @@
-"""The two ways in which this package compiles a function."""
+"""The ways in which this package compiles a function."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -9,6 +9,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Fused multiply-adds are the one liberty taken with IEEE arithmetic: kernels rely on infinities.
 _ARITHMETIC = {"error_model": "numpy", "fastmath": {"contract"}, "no_cfunc_wrapper": True}
+_INTERNAL = {"no_cpython_wrapper": True, "_nrt": False}
 
 
 def kernel(function: _Function) -> _Function:
@@ -16,7 +17,11 @@ def kernel(function: _Function) -> _Function:
     return cast(_Function, numba.njit(cache=True, nogil=True, **_ARITHMETIC)(function))
 
 
-def inline(function: _Function) -> _Function:
+def helper(function: _Function) -> _Function:
     """A function that only kernels call. It cannot allocate, and so counts no references in hot loops."""
-    options = {"forceinline": True, "no_cpython_wrapper": True, "_nrt": False}
-    return cast(_Function, numba.njit(**options, **_ARITHMETIC)(function))
+    return cast(_Function, numba.njit(**_INTERNAL, **_ARITHMETIC)(function))
+
+
+def inline(function: _Function) -> _Function:
+    """A helper that is small enough to copy into each caller."""
+    return cast(_Function, numba.njit(forceinline=True, **_INTERNAL, **_ARITHMETIC)(function))

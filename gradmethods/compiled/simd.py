@@ -29,6 +29,8 @@ def width(lanes: int) -> Width:
 STREAM = width(8)
 """The width for elementwise passes over long arrays."""
 
+SINGLE, PAIR = width(1), width(2)
+
 
 class _VectorType(types.Type):  # type: ignore[misc]
     def __init__(self, count: int) -> None:
@@ -115,6 +117,37 @@ def store(_: Any, array: Any, start: Any, vector: Any) -> Any:
     return types.void(array, start, vector), generate
 
 
+def _lane_addresses(context: Any, builder: Any, signature: Any, values: Any, count: int) -> list[Any]:
+    data = context.make_array(signature.args[0])(context, builder, values[0]).data
+    starts = context.make_array(signature.args[1])(context, builder, values[1]).data
+    base, row = builder.gep(data, [values[3]]), builder.gep(starts, [values[2]])
+    return [builder.gep(base, [builder.load(builder.gep(row, [_INT64(lane)]))]) for lane in range(count)]
+
+
+@_primitive
+def gather(_: Any, array: Any, starts: Any, row: Any, offset: Any, lanes: Any) -> Any:
+    """`array[starts[row + lane] + offset]` for each lane, unchecked."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector = ir.Constant(ir.VectorType(_DOUBLE, lanes.count), None)
+        for lane, address in enumerate(_lane_addresses(context, builder, signature, values, lanes.count)):
+            vector = builder.insert_element(vector, builder.load(address), _INT32(lane))
+        return vector
+
+    return _VectorType(lanes.count)(array, starts, types.int64, types.int64, lanes), generate
+
+
+@_primitive
+def scatter(_: Any, array: Any, starts: Any, row: Any, offset: Any, vector: Any) -> Any:
+    """The reverse of `gather`."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        for lane, address in enumerate(_lane_addresses(context, builder, signature, values, vector.count)):
+            builder.store(builder.extract_element(values[4], _INT32(lane)), address)
+
+    return types.void(array, starts, types.int64, types.int64, vector), generate
+
+
 @_primitive
 def fill(_: Any, value: Any, lanes: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -142,16 +175,16 @@ def _extract(_: Any, vector: Any, lane: Any) -> Any:
 
 
 @_primitive
-def prefetch_table(_: Any, array: Any, start: Any, lanes: Any) -> Any:
-    """Ask for the first cache lines of a square table. The hardware follows on by itself."""
+def prefetch(_: Any, array: Any, start: Any, rows: Any, lanes: Any) -> Any:
+    """Ask for the first cache lines of `len(rows)` vectors. The hardware follows on by itself."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        first = _address(context, builder, signature, values, _DOUBLE)
-        for offset in range(0, min(lanes.count**2, 8 * _CACHE_LINE), _CACHE_LINE):
+        first, last = _address(context, builder, signature, values, _DOUBLE), rows.count * lanes.count - 1
+        for offset in [*range(0, last, _CACHE_LINE), last][:8]:
             line = builder.gep(first, [_INT64(offset)])
             _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _INT32(0), _INT32(3), _INT32(1))
 
-    return types.void(array, start, lanes), generate
+    return types.void(array, start, rows, lanes), generate
 
 
 def _lanewise(emit: Callable[..., Any], arity: int) -> Any:

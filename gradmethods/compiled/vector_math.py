@@ -4,15 +4,14 @@ import math
 
 from gradmethods.arrays import Floats
 from gradmethods.compiled import simd
-from gradmethods.compiled.jit import inline
-from gradmethods.compiled.simd import STREAM, Vector, Width, load, store
+from gradmethods.compiled.jit import helper, inline
+from gradmethods.compiled.simd import SINGLE, STREAM, Vector, Width, load, store
 
 _LN2_HIGH, _LN2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10
 _TWO_52 = 2.0**52
 _ROUNDER = 1.5 * _TWO_52 + 1023  # adding it leaves round(x) + 1023 in the low bits
 _EXP_SERIES = tuple(1 / math.factorial(k) for k in range(13, -1, -1))
 _ATANH_SERIES = tuple(2 / k for k in range(19, 0, -2))
-_SINGLE = simd.width(1)
 
 
 @inline
@@ -27,7 +26,7 @@ def _polynomial(coefficients: tuple[float, ...], x: Vector) -> Vector:
 
 @inline
 def exp(x: Vector) -> Vector:
-    """exp(x) to a few ulp for x ≤ 709, and 0 from −708 down."""
+    """exp(x) to a few ulp for x ≤ 709, and 0 from −708 down and for NaN."""
     biased = x * (1 / math.log(2)) + _ROUNDER
     power = biased - _ROUNDER
     remainder = x - power * _LN2_HIGH - power * _LN2_LOW
@@ -46,14 +45,21 @@ def log(x: Vector) -> Vector:
     return power * _LN2_HIGH + (s * _polynomial(_ATANH_SERIES, s * s) + power * _LN2_LOW)
 
 
-@inline
+@helper
+def log_add(x: Vector, y: Vector) -> Vector:
+    """log(exp(x) + exp(y)). Where both are −inf their difference is NaN, for which `exp` gives 0."""
+    high = simd.maximum(x, y)
+    return high + log(exp(simd.minimum(x, y) - high) + 1.0)
+
+
+@helper
 def exp_range(source: Floats, scale: float, target: Floats, start: int, stop: int) -> None:
     """`target[start:stop] = exp(scale * source[start:stop])`."""
     tail = stop - (stop - start) % len(STREAM)
     for at in range(start, tail, len(STREAM)):
         store(target, at, exp(load(source, at, STREAM) * scale))
     for at in range(tail, stop):
-        store(target, at, exp(load(source, at, _SINGLE) * scale))
+        store(target, at, exp(load(source, at, SINGLE) * scale))
 
 
 @inline

@@ -1,5 +1,6 @@
 """A model file as a stream of numbers, which can say on which line each one stands."""
 
+import functools
 import gzip
 import itertools
 import re
@@ -46,8 +47,10 @@ class Tokens:
             space = _SPACE.search(self._text, min(start + _CHUNK, len(self._text)))
             assert space is not None
             words = self._text[start : space.end()].split()
+            # Short words are few in kind, and looking one up costs a third of parsing it.
+            parse = functools.cache(float) if 6 * len(words) > space.end() - start else float
             try:
-                chunks.append(np.array(words, dtype=np.float64))
+                chunks.append(np.fromiter(map(parse, words), float, len(words)))
             except ValueError:
                 bad = next(k for k, word in enumerate(words) if not _is_number(word))
                 raise self.error(sum(map(len, chunks)) + bad, f"{words[bad][:30]!r} is not a number") from None

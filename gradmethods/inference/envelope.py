@@ -16,12 +16,13 @@ import numpy as np
 
 from gradmethods.arrays import Floats, frozen
 from gradmethods.compiled.jit import kernel
+from gradmethods.compiled.simd import SINGLE
 from gradmethods.inference.factor_update import (
     Factors,
     evaluate_factors,
     new_workspace,
     prepare_factors,
-    update_factor,
+    update_factors,
 )
 from gradmethods.inference.messages import exponentials, message_floor, normalise
 from gradmethods.model.counting import CountingNumbers
@@ -29,7 +30,7 @@ from gradmethods.model.graph import Incidence, incidence
 from gradmethods.model.model import Model
 from gradmethods.model.moments import node_entries, sum_onto_variables
 from gradmethods.model.support import pruned_unaries
-from gradmethods.model.tables import messages_of, normalise_logs, peak_of
+from gradmethods.model.tables import messages_of, new_batch, normalise_logs, peak_of
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class Envelope:
         graph, marginals = self._graph, np.empty(self._graph.size)
         normalise(graph, beliefs)
         nodes = marginals[: graph.node_size] = exponentials(beliefs)
-        log_sums, value = evaluate_factors(self._factors, cavities, marginals)
+        log_sums, value = evaluate_factors(graph, self._factors, cavities, marginals)
         constants = self.finite(self._unaries) + self.tau * self.finite(reference)
         constants -= self._concave * self.finite(beliefs)
         constants -= self.finite(sum_onto_variables(graph, cavities, self._rho))
@@ -102,7 +103,8 @@ def _relax(
     cavities: Floats,
     floor: float,
 ) -> None:
-    layout, work = factors.layout, new_workspace(factors)
+    layout = factors.layout
+    batch, work = new_batch(layout, SINGLE), new_workspace(layout, SINGLE)
     for variable in range(len(layout.states)):
         node, states = layout.variable_start[variable], layout.states[variable]
         slots = incident.slots[incident.start[variable] : incident.start[variable + 1]]
@@ -116,7 +118,8 @@ def _relax(
                 cavities[own + a] = 0.0 if field[node + a] > -math.inf else -math.inf
             for at in range(count):
                 work.cavities[at] = cavities[first + at]
-            update_factor(factors, factor, work)
+            batch.factor[0], batch.table[0] = factor, layout.table_start[factor]
+            update_factors(factors, batch, work, SINGLE)
             peak = peak_of(work.sums, own - first, states)
             for a in range(states):
                 cavities[own + a] = max(work.sums[own - first + a] - peak, floor)

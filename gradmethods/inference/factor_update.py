@@ -1,4 +1,4 @@
-"""One factor's marginals from its cavities: the step that every general solver is built on."""
+"""A batch of factors' marginals from their cavities: the step that every general solver is built on."""
 
 import math
 from typing import NamedTuple
@@ -6,13 +6,30 @@ from typing import NamedTuple
 import numpy as np
 
 from gradmethods.arrays import Floats, frozen
-from gradmethods.compiled import simd, vector_math
-from gradmethods.compiled.jit import inline, kernel
-from gradmethods.compiled.simd import STREAM, load, store
+from gradmethods.compiled import simd
+from gradmethods.compiled.jit import helper, kernel
+from gradmethods.compiled.simd import Vector, Width, gather, load, scatter
 from gradmethods.compiled.threads import run_spans, spans
-from gradmethods.model.graph import Layout
+from gradmethods.compiled.vector_math import exp, exp_range, log
+from gradmethods.model.graph import FactorGraph, Layout
 from gradmethods.model.model import Model
-from gradmethods.model.tables import fold, messages_of, normalise_logs, outer, peak_of, slots_of, table_of
+from gradmethods.model.schedule import schedule
+from gradmethods.model.tables import (
+    Batch,
+    Steps,
+    entry,
+    fill_batch,
+    fold,
+    gather_entries,
+    messages_of,
+    new_batch,
+    outer,
+    peak_of,
+    set_entry,
+    slot_place,
+    slots_of,
+    table_of,
+)
 
 _SAFE_MASS = 1e-250  # beside a sum above this, terms that underflowed do not matter
 
@@ -34,75 +51,79 @@ class Workspace(NamedTuple):
 
 
 def prepare_factors(model: Model, rho: Floats) -> Factors:
-    graph, layout = model.graph, model.graph.layout
-    factors = Factors(layout, model.theta, rho, np.empty(graph.n_factors), np.empty(graph.size))
+    graph = model.graph
+    factors = Factors(graph.layout, model.theta, rho, np.empty(graph.n_factors), np.empty(graph.size))
     run_spans(_scale_tables, spans(graph.n_factors, graph.size), factors)
     return factors
 
 
-def evaluate_factors(factors: Factors, cavities: Floats, marginals: Floats) -> tuple[Floats, float]:
+def evaluate_factors(graph: FactorGraph, factors: Factors, cavities: Floats, marginals: Floats) -> tuple[Floats, float]:
     """Write each μ_α ∝ exp(θ_α / ρ_α + Σ cavities) into `marginals`.
 
     Returns the logs of their sums onto the slots, and Σ ρ_α log Z_α.
     """
     log_sums = np.empty(len(cavities))
-    parts = spans(len(factors.rho), 8 * len(marginals))
-    return log_sums, math.fsum(run_spans(_evaluate, parts, factors, frozen(cavities), marginals, log_sums))
+    totals = schedule(graph).visit(_evaluate, factors, frozen(cavities), marginals, log_sums, graph.batch_lanes)
+    return log_sums, math.fsum(totals)
 
 
 @kernel
-def new_workspace(factors: Factors) -> Workspace:
-    padded = factors.layout.widest_factor + len(STREAM)
-    return Workspace(np.empty(factors.layout.largest_table), np.zeros(padded), np.ones(padded))
+def new_workspace(layout: Layout, lanes: Width) -> Workspace:
+    slots = layout.widest_factor * len(lanes)
+    return Workspace(np.empty(layout.largest_table * len(lanes)), np.empty(slots), np.empty(slots))
 
 
-@inline
-def _log_table(factors: Factors, factor: int, work: Workspace) -> None:
-    outer(factors.layout, factor, work.cavities, work.table, False)
-    start, size = table_of(factors.layout, factor)
-    for entry in range(size):
-        work.table[entry] += factors.theta[start + entry] / factors.rho[factor] - factors.peaks[factor]
+@helper
+def _fill_table(factors: Factors, batch: Batch, work: Workspace, in_logs: bool, lanes: Width) -> None:
+    """The unnormalised marginal. Overwrites `work.sums`."""
+    layout, factor = factors.layout, batch.factor[0]
+    if in_logs:
+        outer(layout, factor, work.cavities, work.table, False, lanes)
+        rho, peak = gather(factors.rho, batch.factor, 0, 0, lanes), gather(factors.peaks, batch.factor, 0, 0, lanes)
+        for k in range(table_of(layout, factor)[1]):
+            potential = gather(factors.theta, batch.table, 0, k, lanes) / rho - peak
+            set_entry(work.table, k, entry(work.table, k, lanes) + potential, lanes)
+        return
+    for at in range(messages_of(layout, factor)[1]):
+        set_entry(work.sums, at, exp(entry(work.cavities, at, lanes)), lanes)
+    outer(layout, factor, work.sums, work.table, True, lanes)
+    for k in range(table_of(layout, factor)[1]):
+        set_entry(work.table, k, entry(work.table, k, lanes) * gather(factors.scaled, batch.table, 0, k, lanes), lanes)
 
 
-@inline
-def _table(factors: Factors, factor: int, work: Workspace) -> None:
-    for at in range(0, messages_of(factors.layout, factor)[1], len(STREAM)):
-        store(work.sums, at, vector_math.exp(load(work.cavities, at, STREAM)))
-    outer(factors.layout, factor, work.sums, work.table, True)
-    start, size = table_of(factors.layout, factor)
-    for entry in range(size):
-        work.table[entry] *= factors.scaled[start + entry]
+@helper
+def update_factors(factors: Factors, batch: Batch, work: Workspace, lanes: Width) -> tuple[Vector, Vector, bool]:
+    """From the logs in `work.cavities`, set `work.sums` to the logs of each factor's marginal on each slot.
 
-
-@inline
-def update_factor(factors: Factors, factor: int, work: Workspace) -> tuple[float, bool]:
-    """From the logs in `work.cavities`, set `work.sums` to the logs of the factor's marginal on each slot.
-
-    Shifts each slot's cavity to a peak of 0. Returns log Z_α for the shifted cavities and the scaled table, and
-    whether probabilities had the range for the job. Where they do not, it is redone in logs.
+    Each slot's cavity is first shifted to a peak of 0. Returns the sum of those shifts, log Z_α after them and for the
+    scaled table, and whether the job had to be redone in logs because probabilities lacked the range.
     """
-    layout = factors.layout
-    first, count = messages_of(layout, factor)
+    layout, factor = factors.layout, batch.factor[0]
+    shifts, count = simd.fill(0.0, lanes), messages_of(layout, factor)[1]
     for slot in slots_of(layout, factor):
-        start, stop = layout.message_start[slot] - first, layout.message_start[slot + 1] - first
-        peak = peak_of(work.cavities, start, stop - start)
-        for at in range(start, stop):
-            work.cavities[at] -= peak
-    _table(factors, factor, work)
-    total = fold(layout, factor, work.table, work.sums, False)
-    in_range = True
+        start, states, _ = slot_place(layout, factor, slot, lanes)
+        peak = entry(work.cavities, start, lanes)
+        for at in range(start + 1, start + states):
+            peak = simd.maximum(peak, entry(work.cavities, at, lanes))
+        for at in range(start, start + states):
+            set_entry(work.cavities, at, entry(work.cavities, at, lanes) - peak, lanes)
+        shifts += peak
+
+    _fill_table(factors, batch, work, False, lanes)
+    total = fold(layout, factor, work.table, work.sums, False, lanes)
+    least, scale = total, 1.0 / total
     for at in range(count):
-        in_range &= (work.sums[at] > _SAFE_MASS) | (work.cavities[at] == -math.inf)
-    if in_range:
-        for at in range(0, count, len(STREAM)):
-            sums = load(work.sums, at, STREAM) * (1 / total)
-            store(work.sums, at, simd.if_above(sums, 0.0, vector_math.log(sums), -math.inf))
-        return math.log(total), True
-    _log_table(factors, factor, work)
-    log_total = fold(layout, factor, work.table, work.sums, True)
+        mass = entry(work.sums, at, lanes)
+        least = simd.minimum(least, simd.if_above(entry(work.cavities, at, lanes), -math.inf, mass, 1.0))
+        set_entry(work.sums, at, simd.if_above(mass, 0.0, log(mass * scale), -math.inf), lanes)
+    if simd.smallest(least) > _SAFE_MASS:
+        return shifts, log(total), False
+
+    _fill_table(factors, batch, work, True, lanes)
+    log_total = fold(layout, factor, work.table, work.sums, True, lanes)
     for at in range(count):
-        work.sums[at] -= log_total
-    return log_total, False
+        set_entry(work.sums, at, entry(work.sums, at, lanes) - log_total, lanes)
+    return shifts, log_total, True
 
 
 @kernel
@@ -110,35 +131,42 @@ def _scale_tables(start: int, stop: int, factors: Factors) -> None:
     for factor in range(start, stop):
         first, size = table_of(factors.layout, factor)
         factors.peaks[factor] = peak_of(factors.theta, first, size) / factors.rho[factor]
-        for at in range(first, first + size):
+        for at in range(np.uint64(first), np.uint64(first + size)):
             factors.scaled[at] = factors.theta[at] / factors.rho[factor] - factors.peaks[factor]
     starts = factors.layout.table_start
-    vector_math.exp_range(factors.scaled, 1.0, factors.scaled, starts[start], starts[stop])
+    exp_range(factors.scaled, 1.0, factors.scaled, starts[start], starts[stop])
 
 
 @kernel
-def _evaluate(start: int, stop: int, factors: Factors, cavities: Floats, marginals: Floats, log_sums: Floats) -> float:
-    layout, work, total = factors.layout, new_workspace(factors), 0.0
-    for factor in range(start, stop):
-        first, count = messages_of(layout, factor)
+def _evaluate(
+    step: int,
+    stop: int,
+    steps: Steps,
+    factors: Factors,
+    cavities: Floats,
+    marginals: Floats,
+    log_sums: Floats,
+    lanes: Width,
+) -> float:
+    layout, total = factors.layout, 0.0
+    batch, work = new_batch(layout, lanes), new_workspace(layout, lanes)
+    while step < stop:
+        step = fill_batch(batch, layout, steps, step, stop, lanes)
+        size, count = table_of(layout, batch.factor[0])[1], messages_of(layout, batch.factor[0])[1]
+        gather_entries(cavities, batch.message, count, work.cavities, lanes)
+        shifts, log_total, in_logs = update_factors(factors, batch, work, lanes)
         for at in range(count):
-            work.cavities[at] = cavities[first + at]
-        log_total, in_range = update_factor(factors, factor, work)
-        for at in range(count):
-            log_sums[first + at] = work.sums[at]
-        shifts = factors.peaks[factor]
-        for slot in slots_of(layout, factor):
-            shifts += peak_of(cavities, layout.message_start[slot], layout.states[layout.slot_variable[slot]])
-        total += factors.rho[factor] * (log_total + shifts)
+            scatter(log_sums, batch.message, 0, at, entry(work.sums, at, lanes))
+        weight = gather(factors.rho, batch.factor, 0, 0, lanes) * load(batch.is_real, 0, lanes)
+        total += simd.total(weight * (log_total + shifts + gather(factors.peaks, batch.factor, 0, 0, lanes)))
 
-        table, size = table_of(layout, factor)
-        if in_range:
-            _table(factors, factor, work)
-        else:
-            _log_table(factors, factor, work)
-            normalise_logs(work.table, 0, size)
-            vector_math.exp_range(work.table, 1.0, work.table, 0, size)
-        scale = math.exp(-log_total) if in_range else 1.0
-        for entry in range(size):
-            marginals[table + entry] = work.table[entry] * scale
+        _fill_table(factors, batch, work, in_logs, lanes)
+        mass = simd.fill(0.0, lanes)
+        for k in range(size):
+            if in_logs:
+                set_entry(work.table, k, exp(entry(work.table, k, lanes) - log_total), lanes)
+            mass += entry(work.table, k, lanes)
+        scale = 1.0 / mass
+        for k in range(size):
+            scatter(marginals, batch.table, 0, k, entry(work.table, k, lanes) * scale)
     return total

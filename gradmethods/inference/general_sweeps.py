@@ -5,13 +5,15 @@ import math
 import numpy as np
 
 from gradmethods.arrays import Floats
+from gradmethods.compiled import simd
 from gradmethods.compiled.jit import kernel
+from gradmethods.compiled.simd import Width, gather, scatter
 from gradmethods.inference.factor_update import (
     Factors,
     evaluate_factors,
     new_workspace,
     prepare_factors,
-    update_factor,
+    update_factors,
 )
 from gradmethods.inference.messages import (
     GROWTH,
@@ -24,8 +26,18 @@ from gradmethods.inference.messages import (
 from gradmethods.model.counting import CountingNumbers
 from gradmethods.model.model import Model
 from gradmethods.model.moments import node_entries
-from gradmethods.model.schedule import Steps, schedule
-from gradmethods.model.tables import messages_of, slot_entries, slots_of
+from gradmethods.model.schedule import schedule
+from gradmethods.model.tables import (
+    Steps,
+    entry,
+    fill_batch,
+    gather_entries,
+    messages_of,
+    new_batch,
+    set_entry,
+    slot_place,
+    slots_of,
+)
 
 _LOG_NEGLIGIBLE = math.log(NEGLIGIBLE)
 
@@ -51,7 +63,7 @@ class GeneralSweeps:
 
     def sweep(self, damping: float) -> float:
         """Update each factor's messages. Returns the largest change in one's log."""
-        arguments = self._factors, self._messages, self._beliefs, damping, self._floor
+        arguments = self._factors, self._messages, self._beliefs, damping, self._floor, self._model.graph.batch_lanes
         results = schedule(self._model.graph).sweep(_sweep, *arguments)
         if any(jump > 1e3 for _, jump in results):
             self._refresh_beliefs()  # running sums lose digits to large terms
@@ -65,13 +77,13 @@ class GeneralSweeps:
         graph, marginals = self._model.graph, np.empty(self._model.graph.size)
         normalise(graph, self._beliefs)
         marginals[: graph.node_size] = self.beliefs()
-        evaluate_factors(self._factors, self._beliefs.take(node_entries(graph)) - self._messages, marginals)
+        evaluate_factors(graph, self._factors, self._beliefs.take(node_entries(graph)) - self._messages, marginals)
         return marginals, self._messages, True
 
 
 @kernel
 def _sweep(
-    start: int,
+    step: int,
     stop: int,
     steps: Steps,
     factors: Factors,
@@ -79,31 +91,38 @@ def _sweep(
     beliefs: Floats,
     damping: float,
     floor: float,
+    lanes: Width,
 ) -> tuple[float, float]:
-    """Returns the largest undamped change at a state that matters, and the largest step taken anywhere."""
-    layout, work = factors.layout, new_workspace(factors)
-    change = jump = 0.0
-    for factor in steps[start:stop, 0]:
-        first, _ = messages_of(layout, factor)
+    """Returns the largest undamped change at a state that matters, and the largest move made anywhere."""
+    layout = factors.layout
+    batch, work = new_batch(layout, lanes), new_workspace(layout, lanes)
+    own_messages, own_beliefs = np.empty((2, layout.widest_factor * len(lanes)))
+    change = jump = simd.fill(0.0, lanes)
+    while step < stop:
+        step = fill_batch(batch, layout, steps, step, stop, lanes)
+        factor, rho = batch.factor[0], gather(factors.rho, batch.factor, 0, 0, lanes)
+        gather_entries(messages, batch.message, messages_of(layout, factor)[1], own_messages, lanes)
         for slot in slots_of(layout, factor):
-            message, node, states = slot_entries(layout, slot)
-            for a in range(states):
-                work.cavities[message - first + a] = beliefs[node + a] - messages[message + a]
-        update_factor(factors, factor, work)
+            start, states, row = slot_place(layout, factor, slot, lanes)
+            for at in range(start, start + states):
+                belief = gather(beliefs, batch.node, row, at - start, lanes)
+                set_entry(own_beliefs, at, belief, lanes)
+                set_entry(work.cavities, at, belief - entry(own_messages, at, lanes), lanes)
+        update_factors(factors, batch, work, lanes)
+
         for slot in slots_of(layout, factor):
-            message, node, states = slot_entries(layout, slot)
-            peak = -math.inf
-            for a in range(states):
-                belief, wanted = beliefs[node + a], work.sums[message - first + a]
-                if belief > -math.inf:
-                    if belief > _LOG_NEGLIGIBLE or wanted - belief > GROWTH:
-                        change = max(change, abs(wanted - belief))
-                    step = max((1 - damping) * (wanted - belief), floor - messages[message + a])
-                    jump = max(jump, abs(step))
-                    messages[message + a] += step
-                    beliefs[node + a] += factors.rho[factor] * step
-                    peak = max(peak, messages[message + a])
-            if abs(peak) > 8:  # a message's scale means nothing, and is only kept from drifting
-                for a in range(states):
-                    messages[message + a] = min(messages[message + a] - peak, 0.0)
-    return change, jump
+            start, states, row = slot_place(layout, factor, slot, lanes)
+            peak = simd.fill(-math.inf, lanes)
+            for at in range(start, start + states):
+                belief, message = entry(own_beliefs, at, lanes), entry(own_messages, at, lanes)
+                rise = simd.if_above(belief, -math.inf, entry(work.sums, at, lanes) - belief, 0.0)
+                growth = simd.if_above(rise, GROWTH, rise, 0.0)
+                change = simd.maximum(change, simd.if_above(belief, _LOG_NEGLIGIBLE, simd.absolute(rise), growth))
+                move = simd.maximum(rise * (1 - damping), floor - message)
+                jump = simd.maximum(jump, simd.absolute(move))
+                scatter(beliefs, batch.node, row, at - start, belief + rho * move)
+                set_entry(own_messages, at, message + move, lanes)
+                peak = simd.maximum(peak, simd.if_above(belief, -math.inf, message + move, -math.inf))
+            for at in range(start, start + states):  # a message's scale means nothing, so keep it from drifting
+                scatter(messages, batch.message, 0, at, simd.minimum(entry(own_messages, at, lanes) - peak, 0.0))
+    return simd.largest(change), simd.largest(jump)

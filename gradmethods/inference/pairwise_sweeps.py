@@ -17,11 +17,14 @@ from gradmethods.compiled.vector_math import contract, exp, exp_range, log, time
 from gradmethods.inference.messages import belief_sums, exponentials
 from gradmethods.model.counting import CountingNumbers
 from gradmethods.model.model import Model
-from gradmethods.model.schedule import PREFETCH_DISTANCE, Steps, schedule
+from gradmethods.model.schedule import prefetch_step, schedule
+from gradmethods.model.tables import Steps
 
 # Within these limits no product of a belief, a message and a table entry leaves float64's normal range.
 _MAX_EXPONENT = 60.0
 _MIN_BELIEF = 1e-150
+
+_NEAR_ONE = 3e-3
 
 
 class OutOfRangeError(ArithmeticError):
@@ -82,7 +85,18 @@ def _power(x: Vector, y: Vector, rho: float) -> tuple[Vector, Vector]:
         return x, y
     if rho == 0.5:
         return simd.sqrt(x), simd.sqrt(y)
-    return exp(log(x) * rho), exp(log(y) * rho)
+    dx, dy = x - 1.0, y - 1.0
+    if simd.largest(simd.maximum(simd.absolute(dx), simd.absolute(dy))) > _NEAR_ONE:
+        return exp(log(x) * rho), exp(log(y) * rho)
+    # Most updates are small, and then five terms of the binomial series are exact to rounding.
+    c2 = rho * (rho - 1) / 2
+    c3 = c2 * (rho - 2) * (1 / 3)
+    c4 = c3 * (rho - 3) / 4
+    c5 = c4 * (rho - 4) * (1 / 5)
+    return (
+        ((((dx * c5 + c4) * dx + c3) * dx + c2) * dx + rho) * dx + 1.0,
+        ((((dy * c5 + c4) * dy + c3) * dy + c2) * dy + rho) * dy + 1.0,
+    )
 
 
 @kernel
@@ -101,9 +115,7 @@ def _sweep(
     states = len(lanes)
     highest = lowest = rarest = simd.fill(1.0, lanes)
     for step in range(np.uint64(start), np.uint64(stop)):
-        if states > 2:
-            ahead = steps[min(step + np.uint64(PREFETCH_DISTANCE), np.uint64(stop - 1)), 0]
-            simd.prefetch_table(tables, ahead * states * states, lanes)
+        prefetch_step(steps, step, stop, tables, messages, beliefs, lanes)
         edge, i, j = steps[step, 0], steps[step, 1] * states, steps[step, 2] * states
         at_i, at_j = 2 * edge * states, (2 * edge + 1) * states
         belief_i, belief_j = load(beliefs, i, lanes), load(beliefs, j, lanes)

@@ -15,14 +15,12 @@ from gradmethods.errors import ConvergenceError, NotApplicableError
 from gradmethods.inference import messages as message_algebra
 from gradmethods.inference.base import Inference, Solution
 from gradmethods.inference.progress import Verdict
-from gradmethods.inference.sweeps import Sweeper, default_patience
+from gradmethods.inference.sweeps import RESCUE_DAMPING, Sweeper, default_patience
 from gradmethods.model.counting import CountingNumbers, spanning_forest_counting, uniform_counting
 from gradmethods.model.graph import FactorGraph
 from gradmethods.model.model import Model
 
 Algorithm: TypeAlias = Literal["auto", "sweeps", "newton"]
-
-_RESCUE_DAMPING = 0.5
 
 
 @dataclass(frozen=True)
@@ -103,7 +101,7 @@ class _Reweighted(abc.ABC):
         if self.algorithm == "auto" and start.algorithms[-1] == "newton":
             return escalation.by_newton(start.messages)
         was_damped = self.algorithm == "auto" and start.algorithms[-1] == "damped sweeps"
-        return escalation.from_sweeps(start.messages, self.damping or _RESCUE_DAMPING * was_damped)
+        return escalation.from_sweeps(start.messages, self.damping or RESCUE_DAMPING * was_damped)
 
 
 class _Escalation:
@@ -124,7 +122,7 @@ class _Escalation:
             return self.by_newton(messages)
         sweeper = Sweeper(self._model, self._counting, messages)
         if self._options.algorithm == "auto":
-            for stage_damping in (damping,) if damping else (0.0, _RESCUE_DAMPING):
+            for stage_damping in (damping,) if damping else (0.0, RESCUE_DAMPING):
                 if solution := self._by_sweeps(sweeper, stage_damping, default_patience(self._model.graph)):
                     return solution
                 sweeper = sweeper if stage_damping else Sweeper(self._model, self._counting, messages)

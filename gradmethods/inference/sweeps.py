@@ -16,6 +16,7 @@ from gradmethods.model.graph import FactorGraph
 from gradmethods.model.model import Model
 from gradmethods.model.schedule import schedule
 
+RESCUE_DAMPING = 0.5
 _HIGH_DEGREE = 8
 
 

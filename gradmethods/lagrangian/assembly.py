@@ -14,8 +14,8 @@ from gradmethods.lagrangian.basis import Basis, whiten
 from gradmethods.linalg.blocks import BlockPattern
 from gradmethods.linalg.dense import invert, invert_rows
 from gradmethods.model.graph import Layout
-from gradmethods.model.schedule import PREFETCH_DISTANCE, Steps
-from gradmethods.model.tables import advance, slots_of, table_of
+from gradmethods.model.schedule import PREFETCH_DISTANCE
+from gradmethods.model.tables import Steps, advance, slots_of, table_of
 
 
 class Values(NamedTuple):
@@ -132,7 +132,7 @@ def assemble_pairwise(
     correlation, inverse, lane_numbers = np.empty(block), np.empty(block), np.arange(float(size))
     zero, lane, lowest = simd.fill(0.0, lanes), load(lane_numbers, 0, lanes), math.inf
     for step in range(start, stop):
-        simd.prefetch_table(tables, steps[min(step + PREFETCH_DISTANCE, stop - 1), 0] * states * states, lanes)
+        simd.prefetch(tables, steps[min(step + PREFETCH_DISTANCE, stop - 1), 0] * states * states, lanes, lanes)
         edge, i, j = steps[step, 0], steps[step, 1], steps[step, 2]
         root_i, root_j = load(basis.root, i * size, lanes), load(basis.root, j * size, lanes)
         spread_i = root_i * (1 / (basis.pivot_root[i] * (1 + basis.pivot_root[i])))

@@ -28,9 +28,9 @@ from gradmethods.model.moments import (
     sum_onto_variables,
     tilt_tables,
 )
-from gradmethods.model.schedule import Steps, schedule
+from gradmethods.model.schedule import schedule
 from gradmethods.model.support import finite_tables
-from gradmethods.model.tables import slots_of
+from gradmethods.model.tables import Steps, slots_of
 
 
 class MeanFieldSystem:

@@ -13,7 +13,8 @@ from gradmethods.linalg.elimination import BlockCholesky, available_memory
 from gradmethods.linalg.factorisers import Factoriser
 from gradmethods.memo import memoised
 from gradmethods.model.graph import FactorGraph, Layout
-from gradmethods.model.schedule import Steps, schedule
+from gradmethods.model.schedule import schedule
+from gradmethods.model.tables import Steps
 
 
 @dataclass(frozen=True)

@@ -115,7 +115,7 @@ def _coupling_product_tuned(
 ) -> None:
     size = len(lanes)
     for k in range(start, stop):
-        simd.prefetch_table(values, (k + 16) * size * size, lanes)
+        simd.prefetch(values, (k + 16) * size * size, lanes, lanes)
         i, j = pattern.rows[k] * size, pattern.columns[k] * size
         to_i, to_j = contract(values, k * size * size, load(x, i, lanes), load(x, j, lanes), lanes)
         add_to(y, i, to_i, lanes)

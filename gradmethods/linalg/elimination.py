@@ -25,18 +25,21 @@ def available_memory() -> int:
     return int(psutil.virtual_memory().available)
 
 
-def elimination_order(sizes: Integers, rows: Integers, columns: Integers, factoriser: Factoriser) -> Integers:
-    """Blocks in a fill-reducing order. Raises `NotApplicableError` where the factor would not fit in memory."""
+def elimination_order(
+    sizes: Integers, rows: Integers, columns: Integers, factoriser: Factoriser
+) -> tuple[Integers, int]:
+    """Blocks in a fill-reducing order, and the entries of the factor. Declines one that would not fit in memory."""
     if not len(rows):
-        return np.arange(len(sizes))
+        return np.arange(len(sizes)), int(sizes @ sizes)
     order = fill_reducing_order(_lower_graph(len(sizes), rows, columns), factoriser)
     limit = min(available_memory() // _BYTES_PER_ENTRY[factoriser], _MAX_ENTRIES[factoriser])
-    if count_fill(sizes, rows, columns, order, limit)[0] > limit:
+    entries, _ = count_fill(sizes, rows, columns, order, limit)
+    if entries > limit:
         raise NotApplicableError(
             f"the factorisation would have more than {limit:.2g} entries, which is all that {factoriser} can "
             "hold in the free memory: use Symmlq, BackBP or Perturbation, which need no fill"
         )
-    return order
+    return order, entries
 
 
 def count_fill(sizes: Integers, rows: Integers, columns: Integers, order: Integers, limit: int) -> tuple[int, int]:
@@ -51,7 +54,7 @@ class BlockCholesky:
 
     def __init__(self, pattern: BlockPattern, factoriser: Factoriser) -> None:
         sizes = np.diff(pattern.start)
-        order = elimination_order(sizes, pattern.rows, pattern.columns, factoriser)
+        order, self.factor_entries = elimination_order(sizes, pattern.rows, pattern.columns, factoriser)
         self._rank = np.argsort(order)
         self._permutation = expand_blocks(pattern.start[order], sizes[order])
         self._start = offsets_of(sizes[order])
@@ -97,7 +100,7 @@ def factorise_reordered(
 ) -> Solve | None:
     """Apply `factorise` to a symmetric matrix in a fill-reducing order, if the factor fits in memory."""
     below = scipy.sparse.tril(matrix, -1)
-    order = elimination_order(np.ones(matrix.shape[0], np.int64), below.row, below.col, factoriser)
+    order, _ = elimination_order(np.ones(matrix.shape[0], np.int64), below.row, below.col, factoriser)
     solve = factorise(matrix[order][:, order].sorted_indices())
     return None if solve is None else _permuted(solve, order)
 

@@ -19,6 +19,7 @@ MAX_SIZE = 2**28
 """The most entries that a model may have: 2 GiB for each vector in the flat layout."""
 
 _MAX_TUNED_STATES = 64
+_MAX_BATCHED_TABLE = 4096  # a batch of larger tables would not stay in cache
 
 
 class Layout(NamedTuple):
@@ -96,6 +97,8 @@ class FactorGraph(Memoising):
         is_tuned = self.arity == 2 and self.states is not None and 2 <= self.states <= _MAX_TUNED_STATES
         self.lanes = simd.width(self.states or 0) if is_tuned else None
         """The SIMD width of the tuned kernels, or None where only the general ones apply."""
+        self.batch_lanes = simd.STREAM if self.layout.largest_table <= _MAX_BATCHED_TABLE else simd.SINGLE
+        """How many factors of one shape the general kernels take at once."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

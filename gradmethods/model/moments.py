@@ -11,12 +11,24 @@ import numpy as np
 from gradmethods.arrays import Floats, Integers, expand_blocks, frozen
 from gradmethods.compiled import simd
 from gradmethods.compiled.jit import kernel
-from gradmethods.compiled.simd import Width, load, store
+from gradmethods.compiled.simd import SINGLE, Width, gather, load, scatter, store
 from gradmethods.compiled.threads import run_spans, spans
 from gradmethods.memo import memoised
 from gradmethods.model.graph import FactorGraph, Layout
-from gradmethods.model.schedule import Steps, schedule
-from gradmethods.model.tables import fold, messages_of, outer, slot_entries, slots_of, table_of
+from gradmethods.model.schedule import schedule
+from gradmethods.model.tables import (
+    Steps,
+    entry,
+    fill_batch,
+    fold,
+    gather_entries,
+    messages_of,
+    new_batch,
+    outer,
+    slot_entries,
+    slots_of,
+    table_of,
+)
 
 
 def covariance_with(graph: FactorGraph, marginals: Floats, g: Floats) -> tuple[Floats, float]:
@@ -37,7 +49,7 @@ def marginalise(graph: FactorGraph, vector: Floats) -> Floats:
     if graph.lanes:
         run_spans(_marginalise_pairwise, parts, frozen(vector[graph.node_size :]), slots, graph.lanes)
     else:
-        run_spans(_marginalise, parts, graph.layout, frozen(vector), slots)
+        schedule(graph).visit(_marginalise, graph.layout, frozen(vector), slots, graph.batch_lanes)
     return slots
 
 
@@ -52,7 +64,7 @@ def tilt_tables(
     arguments = marginals, frozen(slots), offset, rho, result
     if graph.lanes:
         return sum(run_spans(_tilt_pairwise, parts, graph.node_size, *arguments, graph.lanes))
-    return sum(run_spans(_tilt, parts, graph.layout, *arguments))
+    return sum(schedule(graph).visit(_tilt, graph.layout, *arguments, graph.batch_lanes))
 
 
 @kernel
@@ -73,13 +85,17 @@ def _covariance_with(start: int, stop: int, starts: Integers, marginals: Floats,
 
 
 @kernel
-def _marginalise(start: int, stop: int, layout: Layout, vector: Floats, slots: Floats) -> None:
-    table = np.empty(layout.largest_table)
-    for factor in range(start, stop):
-        first, size = table_of(layout, factor)
-        for entry in range(size):
-            table[entry] = vector[first + entry]
-        fold(layout, factor, table, slots[messages_of(layout, factor)[0] :], False)
+def _marginalise(
+    step: int, stop: int, steps: Steps, layout: Layout, vector: Floats, slots: Floats, lanes: Width
+) -> None:
+    batch, table = new_batch(layout, lanes), np.empty(layout.largest_table * len(lanes))
+    sums = np.empty(layout.widest_factor * len(lanes))
+    while step < stop:
+        step = fill_batch(batch, layout, steps, step, stop, lanes)
+        gather_entries(vector, batch.table, table_of(layout, batch.factor[0])[1], table, lanes)
+        fold(layout, batch.factor[0], table, sums, False, lanes)
+        for at in range(messages_of(layout, batch.factor[0])[1]):
+            scatter(slots, batch.message, 0, at, entry(sums, at, lanes))
 
 
 @kernel
@@ -96,23 +112,32 @@ def _marginalise_pairwise(start: int, stop: int, tables: Floats, slots: Floats, 
 
 @kernel
 def _tilt(
-    start: int,
+    step: int,
     stop: int,
+    steps: Steps,
     layout: Layout,
     marginals: Floats,
     slots: Floats,
     offset: Floats,
     rho: Floats,
     out: Floats,
+    lanes: Width,
 ) -> float:
-    table, squares = np.empty(layout.largest_table), 0.0
-    for factor in range(start, stop):
-        outer(layout, factor, slots[messages_of(layout, factor)[0] :], table, False)
-        first, size = table_of(layout, factor)
-        for at in range(first, first + size):
-            out[at] = marginals[at] * table[at - first] + (offset[at] / rho[factor] if at < len(offset) else 0.0)
-            squares += out[at] ** 2
-    return squares
+    batch, table = new_batch(layout, lanes), np.empty(layout.largest_table * len(lanes))
+    terms, squares = np.empty(layout.widest_factor * len(lanes)), simd.fill(0.0, lanes)
+    while step < stop:
+        step = fill_batch(batch, layout, steps, step, stop, lanes)
+        gather_entries(slots, batch.message, messages_of(layout, batch.factor[0])[1], terms, lanes)
+        outer(layout, batch.factor[0], terms, table, False, lanes)
+        scale = 1.0 / gather(rho, batch.factor, 0, 0, lanes)
+        for k in range(table_of(layout, batch.factor[0])[1]):
+            value = gather(marginals, batch.table, 0, k, lanes) * entry(table, k, lanes)
+            if len(offset) == len(out):
+                value += gather(offset, batch.table, 0, k, lanes) * scale
+            scatter(out, batch.table, 0, k, value)
+            squares += value * value * load(batch.is_real, 0, lanes)
+    total: float = simd.total(squares)
+    return total
 
 
 @kernel
@@ -177,4 +202,4 @@ def product_tables(graph: FactorGraph, slots: Floats) -> Floats:
 def _product_tables(start: int, stop: int, layout: Layout, slots: Floats, tables: Floats) -> None:
     for factor in range(start, stop):
         table = tables[layout.table_start[factor] - layout.table_start[0] :]
-        outer(layout, factor, slots[messages_of(layout, factor)[0] :], table, True)
+        outer(layout, factor, slots[messages_of(layout, factor)[0] :], table, True, SINGLE)

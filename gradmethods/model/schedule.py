@@ -1,34 +1,34 @@
 """The order in which one sweep visits the factors. It depends on the graph alone.
 
 A sweep first runs inwards along the branches that hang off the graph, then over the loopy core, then outwards
-again, so a forest takes one sweep. The core is cut into parts that share no variable, for threads, and a seam
-between them. Inside a part, factors go tile by tile to stay in cache, and colour by colour within a tile, so
-that successive updates do not wait for each other.
+again, so a forest takes one sweep. The variables are cut into parts, for threads. Round 0 of the core has the
+factors inside each part, and round d those between parts p and p xor d, so no two groups of a round share a variable.
+Factors over more than two parts come last. Inside a group, factors go tile by tile to stay in cache. Inside a tile they go by shape and then
+by colour, so that successive updates can share SIMD lanes and do not wait for each other.
 """
 
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from gradmethods.arrays import Integers, frozen
-from gradmethods.compiled.jit import kernel
+from gradmethods.arrays import Floats, Integers, frozen, offsets_of
+from gradmethods.compiled.jit import inline, kernel
+from gradmethods.compiled.simd import PAIR, SINGLE, STREAM, Width, prefetch
 from gradmethods.compiled.threads import Span, part_count, run_spans
 from gradmethods.memo import memoised
 from gradmethods.model.graph import FactorGraph, Layout
-from gradmethods.model.tables import slots_of
-
-Steps: TypeAlias = NDArray[np.int32]
-"""A row per update: the factor, its first variable and its last."""
+from gradmethods.model.tables import Steps, slots_of
 
 _Result = TypeVar("_Result")
 
 PREFETCH_DISTANCE = 12
 _TILE_ENTRIES = 2**16
 _COLOURS = 64
+_ENTRIES_PER_ROUND = 150_000
 _ENTRIES_PER_CALL = 2**24  # kernels return to Python this often, so that Ctrl-C is seen
 
 
@@ -55,36 +55,55 @@ class Schedule:
 @memoised
 def schedule(graph: FactorGraph) -> Schedule:
     layout = graph.layout
-    branches, degree = _peel_branches(layout)
-    core = np.delete(np.arange(graph.n_factors), branches)
+    levels, degree = _peel_branches(layout)
     parts = part_count(graph.size)
-    keys, part_of = _sort_keys(layout, core, parts, max(1, _TILE_ENTRIES * graph.n_variables // (graph.size + 1)))
-    order = np.concatenate([branches, core[np.argsort(keys, kind="stable")], branches[::-1]])
+    tile_variables = max(1, _TILE_ENTRIES * graph.n_variables // (graph.size + 1))
+    tiles, kinds, groups = _sort_keys(layout, parts, tile_variables)
+    branches, core = np.flatnonzero(levels), np.flatnonzero(levels == 0)
+    branches = branches[np.lexsort((kinds[branches], levels[branches]))]
+    order = np.concatenate([branches, core[np.lexsort((kinds[core], tiles[core]))], branches[::-1]])
+    steps = _list_steps(layout, order, len(STREAM))
 
-    ends = np.append(layout.slot_variable, 0)  # a factor without variables may point past the last slot
-    columns = order, ends[layout.slot_start[order]], ends[layout.slot_start[order + 1] - 1]
-    steps = np.stack(columns, axis=1, dtype=np.int32, casting="unsafe")
+    bounds = (len(branches) + offsets_of(np.bincount(groups[core], minlength=parts * parts + 1))).tolist()
+    entries_per_step = (graph.size + 1) / (graph.n_factors + 1)
+    stride = math.ceil(_ENTRIES_PER_CALL / entries_per_step)
 
-    *bounds, core_end = (len(branches) + np.cumsum([0, *np.bincount(part_of, minlength=parts + 1)])).tolist()
-    stride = max(1, _ENTRIES_PER_CALL * graph.n_factors // (graph.size + 1))
+    def phases_until(stop: int) -> list[list[Span]]:
+        """Runs a round on threads where it is large enough, and joins the rest into serial stretches."""
+        phases: list[list[Span]] = []
+        done = 0
+        for first in range(0, parts * parts, parts):
+            round_ = bounds[first : first + parts + 1]
+            if parts > 1 and (round_[-1] - round_[0]) * entries_per_step > _ENTRIES_PER_ROUND:
+                phases += [*serial(done, round_[0]), [(a, b) for a, b in itertools.pairwise(round_) if a < b]]
+                done = round_[-1]
+        return phases + serial(done, stop)
 
     def serial(start: int, stop: int) -> list[list[Span]]:
         return [[(at, min(at + stride, stop))] for at in range(start, stop, stride)]
 
-    def phases_until(stop: int) -> list[list[Span]]:
-        if parts == 1:
-            return serial(0, stop)
-        return [*serial(0, bounds[0]), list(itertools.pairwise(bounds)), *serial(bounds[-1], stop)]
-
     links = int(degree.sum()) - len(core)
-    return Schedule(frozen(steps), phases_until(len(order)), phases_until(core_end), np.count_nonzero(degree), links)
+    return Schedule(frozen(steps), phases_until(len(order)), phases_until(bounds[-1]), np.count_nonzero(degree), links)
+
+
+@inline
+def prefetch_step(
+    steps: Steps, step: int, stop: int, tables: Floats, messages: Floats, beliefs: Floats, lanes: Width
+) -> None:
+    """Ask for what a later edge needs: on an irregular graph it lies anywhere. Binary edges are too quick to gain."""
+    states = len(lanes)
+    if states > 2:
+        ahead = min(step + np.uint64(PREFETCH_DISTANCE), np.uint64(stop - 1))
+        prefetch(tables, steps[ahead, 0] * states * states, lanes, lanes)
+        prefetch(messages, 2 * steps[ahead, 0] * states, PAIR, lanes)
+        prefetch(beliefs, steps[ahead, 2] * states, SINGLE, lanes)
 
 
 @kernel
 def _peel_branches(layout: Layout) -> tuple[Integers, Integers]:
     """Remove, while there is one, a factor that shares at most one variable with the rest.
 
-    Returns those factors in the order of removal, and each variable's degree in what is left.
+    Returns the round in which each factor was removed, or 0, and each variable's degree in what is left.
     """
     factors, variables = len(layout.table_start) - 1, len(layout.states)
     # Once a variable has one factor left, the sum of its factors' indices names that factor.
@@ -93,12 +112,13 @@ def _peel_branches(layout: Layout) -> tuple[Integers, Integers]:
         for slot in slots_of(layout, factor):
             degree[layout.slot_variable[slot]] += 1
             index_sum[layout.slot_variable[slot]] += factor
-    shared, queue, queued = np.zeros(factors, np.int64), np.empty(factors, np.int64), 0
+    shared, queue, levels = np.zeros((3, factors), np.int64)
+    queued = 0
     for factor in range(factors):
         for slot in slots_of(layout, factor):
             shared[factor] += degree[layout.slot_variable[slot]] > 1
         if shared[factor] <= 1:
-            queue[queued] = factor
+            queue[queued], levels[factor] = factor, 1
             queued += 1
     peeled = 0
     while peeled < queued:
@@ -109,28 +129,55 @@ def _peel_branches(layout: Layout) -> tuple[Integers, Integers]:
             if degree[variable] == 1:
                 shared[index_sum[variable]] -= 1
                 if shared[index_sum[variable]] == 1:
-                    queue[queued] = index_sum[variable]
+                    queue[queued], levels[index_sum[variable]] = index_sum[variable], levels[queue[peeled]] + 1
                     queued += 1
         peeled += 1
-    return queue[:queued], degree
+    return levels, degree
 
 
 @kernel
-def _sort_keys(layout: Layout, core: Integers, parts: int, tile_variables: int) -> tuple[Integers, Integers]:
-    """Each core factor's (part, tile, colour) as one integer, and its part. The seam is the last part."""
-    variables = len(layout.states)
+def _sort_keys(layout: Layout, parts: int, tile_variables: int) -> tuple[Integers, Integers, Integers]:
+    """Each factor's (group, tile), its (hash of shape, colour), and its group, which is (round, lower part)."""
+    factors, variables = len(layout.table_start) - 1, len(layout.states)
     colours_at = np.zeros(variables, np.int64)
-    keys, part_of = np.empty(len(core), np.int64), np.empty(len(core), np.int64)
-    for k in range(len(core)):
-        low, high, in_use, colour = variables, 0, 0, 0
-        for slot in slots_of(layout, core[k]):
-            variable = layout.slot_variable[slot]
-            low, high, in_use = min(low, variable), max(high, variable), in_use | colours_at[variable]
+    tiles, kinds, groups = np.zeros((3, factors), np.int64)
+    for factor in range(factors):
+        members = layout.slot_variable[layout.slot_start[factor] : layout.slot_start[factor + 1]]
+        if not len(members):
+            continue
+        low, high = members.min() * parts // variables, members.max() * parts // variables
+        groups[factor], in_use, colour, shape = (low ^ high) * parts + low, 0, 0, 0
+        for variable in members:
+            in_use, shape = in_use | colours_at[variable], (shape * 1021 + layout.states[variable]) % 2**40
+            if low < variable * parts // variables < high:
+                groups[factor] = parts * parts
         while colour < _COLOURS - 1 and in_use >> colour & 1:
             colour += 1
-        for slot in slots_of(layout, core[k]):
-            colours_at[layout.slot_variable[slot]] |= 1 << colour
-        part = low * parts // variables
-        part_of[k] = part if part == high * parts // variables else parts
-        keys[k] = (part_of[k] * variables + low // tile_variables) * _COLOURS + colour
-    return keys, part_of
+        for variable in members:
+            colours_at[variable] |= 1 << colour
+        tiles[factor] = groups[factor] * variables + members.min() // tile_variables
+        kinds[factor] = shape * _COLOURS + colour
+    return tiles, kinds, groups
+
+
+@kernel
+def _list_steps(layout: Layout, order: Integers, lanes: int) -> Steps:
+    """Batches are runs of factors that have one shape and share no variable."""
+    steps, last_used_at, first = np.zeros((len(order), 4), np.int32), np.full(len(layout.states), -1), 0
+    for step in range(len(order)):
+        slots, leader = slots_of(layout, order[step]), slots_of(layout, order[first])
+        fits = step - first < lanes and len(slots) == len(leader)
+        for slot in slots:
+            variable = layout.slot_variable[slot]
+            fits = (
+                fits
+                and layout.states[variable] == layout.states[layout.slot_variable[slot - slots.start + leader.start]]
+            )
+            fits = fits and last_used_at[variable] < first
+            last_used_at[variable] = step
+            steps[step, 1], steps[step, 2] = layout.slot_variable[slots.start], variable
+        first = first if fits else step
+        steps[step, 0] = order[step]
+        for member in range(first, step + 1):
+            steps[member, 3] += 1
+    return steps

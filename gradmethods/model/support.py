@@ -6,6 +6,7 @@ import numpy as np
 
 from gradmethods.arrays import Floats, frozen
 from gradmethods.compiled.jit import kernel
+from gradmethods.compiled.simd import SINGLE
 from gradmethods.errors import InvalidModelError, NotApplicableError
 from gradmethods.memo import memoised
 from gradmethods.model.graph import Incidence, Layout, incidence
@@ -55,11 +56,11 @@ def _propagate(layout: Layout, incident: Incidence, theta: Floats, possible: Flo
             for a in range(states):
                 supported[message + a] = possible[node + a]
         own = supported[messages_of(layout, factor)[0] :]
-        outer(layout, factor, own, table, True)
+        outer(layout, factor, own, table, True, SINGLE)
         start, size = table_of(layout, factor)
         for entry in range(size):
             table[entry] *= theta[start + entry] > -math.inf
-        if fold(layout, factor, table, own, False) == 0:
+        if fold(layout, factor, table, own, False, SINGLE)[0] == 0:
             return int(factor)
         for slot in slots_of(layout, factor):
             message, node, states = slot_entries(layout, slot)

@@ -1,10 +1,73 @@
-"""Loops over one factor's table, for kernels. Each costs O(table size) whatever the arity."""
+"""Loops over a factor's table, for kernels. Each costs O(table size) whatever the arity.
+
+Tables are too small and too varied to vectorise one at a time. So these loops run on a *batch* of factors of one
+shape, a factor to each SIMD lane: entry k of a work array is the vector at `k * len(lanes)`. With one lane they are
+plain scalar loops.
+"""
 
 import math
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from gradmethods.arrays import Floats, Integers
-from gradmethods.compiled.jit import inline
+from gradmethods.compiled import simd
+from gradmethods.compiled.jit import inline, kernel
+from gradmethods.compiled.simd import Vector, Width, gather, load, store
+from gradmethods.compiled.vector_math import log_add
 from gradmethods.model.graph import Layout
+
+Steps: TypeAlias = NDArray[np.int32]
+"""A row per update: the factor, its first and last variables, and how many rows from here on make a batch."""
+
+
+class Batch(NamedTuple):
+    """Where each lane's factor has its data. Spare lanes repeat the last factor, and so store what it stores."""
+
+    factor: Integers
+    table: Integers
+    message: Integers
+    node: Integers  # by position in the scope, then by lane
+    is_real: Floats
+
+
+@kernel
+def new_batch(layout: Layout, lanes: Width) -> Batch:
+    factor, table, message = np.empty((3, len(lanes)), np.int64)
+    return Batch(factor, table, message, np.empty(layout.widest_factor * len(lanes), np.int64), np.empty(len(lanes)))
+
+
+@inline
+def fill_batch(batch: Batch, layout: Layout, steps: Steps, step: int, stop: int, lanes: Width) -> int:
+    """Take the batch that begins at `step`, and return where the next one does."""
+    count = min(steps[step, 3], stop - step, len(lanes))
+    arity = len(slots_of(layout, steps[step, 0]))
+    for lane in range(len(lanes)):
+        factor = np.uint64(steps[step + min(lane, count - 1), 0])
+        first = np.uint64(layout.slot_start[factor])
+        batch.factor[lane], batch.is_real[lane] = factor, lane < count
+        batch.table[lane], batch.message[lane] = layout.table_start[factor], layout.message_start[first]
+        for position in range(arity):
+            variable = np.uint64(layout.slot_variable[first + np.uint64(position)])
+            batch.node[np.uint64(position * len(lanes) + lane)] = layout.variable_start[variable]
+    return int(step + count)
+
+
+@inline
+def entry(work: Floats, index: int, lanes: Width) -> Vector:
+    return load(work, index * len(lanes), lanes)
+
+
+@inline
+def set_entry(work: Floats, index: int, value: Vector, lanes: Width) -> None:
+    store(work, index * len(lanes), value)
+
+
+@inline
+def gather_entries(source: Floats, starts: Integers, count: int, work: Floats, lanes: Width) -> None:
+    for index in range(count):
+        set_entry(work, index, gather(source, starts, 0, index, lanes), lanes)
 
 
 @inline
@@ -27,52 +90,49 @@ def messages_of(layout: Layout, factor: int) -> tuple[int, int]:
 
 @inline
 def slot_entries(layout: Layout, slot: int) -> tuple[int, int, int]:
-    """Where the slot starts in a message vector, where its variable does in the flat layout, its states."""
+    """Where the slot starts in a message vector, where its variable does in the flat layout, and its states."""
     variable = layout.slot_variable[slot]
     return layout.message_start[slot], layout.variable_start[variable], layout.states[variable]
 
 
 @inline
-def outer(layout: Layout, factor: int, slots: Floats, table: Floats, multiply: bool) -> None:
+def slot_place(layout: Layout, factor: int, slot: int, lanes: Width) -> tuple[int, int, int]:
+    """Where the slot starts among its factor's message entries, its states, and its row of `Batch.node`."""
+    first, start = layout.slot_start[factor], layout.message_start[slot]
+    return start - layout.message_start[first], layout.message_start[slot + 1] - start, (slot - first) * len(lanes)
+
+
+@inline
+def outer(layout: Layout, factor: int, slots: Floats, table: Floats, multiply: bool, lanes: Width) -> None:
     """Set `table` to the outer product, or outer sum, of the factor's slot vectors."""
-    table[0] = 1.0 if multiply else 0.0
-    filled, at = 1, 0
+    set_entry(table, 0, simd.fill(1.0 if multiply else 0.0, lanes), lanes)
+    filled = 1
     for slot in slots_of(layout, factor):
-        states = layout.message_start[slot + 1] - layout.message_start[slot]
+        at, states, _ = slot_place(layout, factor, slot, lanes)
         for row in range(filled - 1, -1, -1):
-            head = table[row]
+            head = entry(table, row, lanes)
             for a in range(states):
-                table[row * states + a] = head * slots[at + a] if multiply else head + slots[at + a]
+                value = entry(slots, at + a, lanes)
+                set_entry(table, row * states + a, head * value if multiply else head + value, lanes)
         filled *= states
-        at += states
 
 
 @inline
-def log_add(x: float, y: float) -> float:
-    high, low = max(x, y), min(x, y)
-    return high if low == -math.inf else high + math.log1p(math.exp(low - high))
-
-
-@inline
-def fold(layout: Layout, factor: int, table: Floats, slots: Floats, in_logs: bool) -> float:
+def fold(layout: Layout, factor: int, table: Floats, slots: Floats, in_logs: bool, lanes: Width) -> Vector:
     """Sum `table` onto each slot, last variable first, and return its total. Overwrites `table`."""
-    zero = -math.inf if in_logs else 0.0
+    zero = simd.fill(-math.inf if in_logs else 0.0, lanes)
     _, rows = table_of(layout, factor)
-    _, at = messages_of(layout, factor)
     for slot in range(layout.slot_start[factor + 1] - 1, layout.slot_start[factor] - 1, -1):
-        states = layout.message_start[slot + 1] - layout.message_start[slot]
+        at, states, _ = slot_place(layout, factor, slot, lanes)
         rows //= states
-        at -= states
-        for a in range(states):
-            slots[at + a] = zero
         for row in range(rows):
             total = zero
             for a in range(states):
-                value = table[row * states + a]
-                slots[at + a] = log_add(slots[at + a], value) if in_logs else slots[at + a] + value
+                value, before = entry(table, row * states + a, lanes), entry(slots, at + a, lanes) if row else zero
+                set_entry(slots, at + a, log_add(before, value) if in_logs else before + value, lanes)
                 total = log_add(total, value) if in_logs else total + value
-            table[row] = total
-    return float(table[0])
+            set_entry(table, row, total, lanes)
+    return entry(table, 0, lanes)
 
 
 @inline
