@@ -86,7 +86,7 @@ class GridCRF(nn.Module):
 def _apply(layer: Layer, theta: Tensor, is_marginals: bool) -> Tensor:
     if not theta.is_floating_point():
         raise TypeError(f"theta must be a floating-point tensor, not {theta.dtype}")
-    result: Tensor = _Inference.apply(theta, layer, is_marginals)
+    result: Tensor = _Inference.apply(theta, layer, is_marginals)  # type: ignore[no-untyped-call, unused-ignore]
     return result
 
 
@@ -106,7 +106,7 @@ class _Inference(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        return _Backward.apply(gradients[0], context.saved_tensors[0], context.pull_back), None, None
+        return _Backward.apply(gradients[0], context.saved_tensors[0], context.pull_back), None, None  # type: ignore[no-untyped-call, unused-ignore]
 
 
 class _Backward(torch.autograd.Function):

@@ -1,9 +1,13 @@
 """The ways in which this package compiles a function."""
 
+import functools
+import hashlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.caching import FunctionCache
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -12,9 +16,25 @@ _ARITHMETIC = {"error_model": "numpy", "fastmath": {"contract"}, "no_cfunc_wrapp
 _INTERNAL = {"no_cpython_wrapper": True, "_nrt": False}
 
 
+@functools.cache
+def _source_digest() -> str:
+    """Of every file that holds compiled code."""
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parents[1].glob("*/*.py")))
+    return hashlib.sha256(b"".join(code for code in sources if b"numba" in code or b"compiled.jit" in code)).hexdigest()
+
+
+class _Cache(FunctionCache):  # type: ignore[misc]
+    """Numba checks only a kernel's own file, so after an update it would run stale code inlined from others."""
+
+    def _index_key(self, signature: Any, codegen: Any) -> tuple[Any, ...]:
+        return *super()._index_key(signature, codegen), _source_digest()
+
+
 def kernel(function: _Function) -> _Function:
     """A function that Python calls. It is cached on disk and releases the interpreter lock."""
-    return cast(_Function, numba.njit(cache=True, nogil=True, **_ARITHMETIC)(function))
+    dispatcher = numba.njit(nogil=True, **_ARITHMETIC)(function)
+    dispatcher._cache = _Cache(function)
+    return cast(_Function, dispatcher)
 
 
 def helper(function: _Function) -> _Function:

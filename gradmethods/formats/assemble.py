@@ -5,14 +5,18 @@ import numpy as np
 from gradmethods.arrays import Floats, Integers, expand_blocks
 from gradmethods.errors import InvalidModelError
 from gradmethods.formats.tokens import Tokens
-from gradmethods.model.graph import FactorGraph
+from gradmethods.model.graph import FactorGraph, ScopeError
 from gradmethods.model.model import Model
 
 
-def listed_graph(tokens: Tokens, cardinalities: Integers, arities: Integers, members: Integers) -> FactorGraph:
-    """The graph with every factor as the file lists it, those of one variable too."""
+def listed_graph(
+    tokens: Tokens, cardinalities: Integers, arities: Integers, members: Integers, places: Integers
+) -> FactorGraph:
+    """The graph with every factor as the file lists it. `places` says where the file has each of `members`."""
     try:
         return FactorGraph.from_flat_scopes(cardinalities, arities, members)
+    except ScopeError as error:
+        raise tokens.error(places[error.slot], str(error)) from None
     except InvalidModelError as error:
         raise InvalidModelError(f"{tokens.path}: {error}") from None
 

@@ -26,7 +26,8 @@ def read_fg(path: Path) -> Model:
         raise tokens.error(end, f"more numbers follow the last of the {factors} factors that the file declares")
 
     arities = tokens.values[heads].astype(np.int64)
-    labels = tokens.whole_numbers(expand_blocks(heads + 1, arities), "a label")
+    label_places = expand_blocks(heads + 1, arities)
+    labels = tokens.whole_numbers(label_places, "a label")
     places = expand_blocks(heads + 1 + arities, arities)
     states = tokens.whole_numbers(places, "a cardinality", minimum=1)
     _, first_seen, members = np.unique(labels, return_index=True, return_inverse=True)
@@ -35,7 +36,7 @@ def read_fg(path: Path) -> Model:
         k = int(np.argmax(differs))
         cause = f"variable {labels[k]} has {states[k]} states here, but {cardinalities[members[k]]} earlier"
         raise tokens.error(places[k], cause)
-    listed = listed_graph(tokens, cardinalities, arities, members)
+    listed = listed_graph(tokens, cardinalities, arities, members, label_places)
 
     counts = tokens.values[heads + 1 + 2 * arities].astype(np.int64)
     owners = np.repeat(np.arange(factors), counts)

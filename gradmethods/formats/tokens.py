@@ -16,7 +16,7 @@ MAX_FILE_SIZE = 2**31
 """The most characters that a file may hold, after decompression."""
 
 _HASH_COMMENT = re.compile(r"#[^\n]*")
-_LINE_COMMENT = re.compile(r"\n[ \t]*[cC](?![^\s])[^\n]*")
+_LINE_COMMENT = re.compile(r"\n[ \t]*[cC][^\n]*")
 _TOKEN = re.compile(r"\S+")
 _KEYWORD = re.compile(r"\s*([A-Za-z]\S*)")
 _CHUNK = 2**20

@@ -27,11 +27,7 @@ def read_uai(path: Path) -> Model:
     starts, arities = _take_lists(tokens, factors, "scope")
     places = expand_blocks(starts, arities)
     members = tokens.whole_numbers(places, "a variable in a scope")
-    if (members >= len(cardinalities)).any():
-        bad = int(np.argmax(members >= len(cardinalities)))
-        cause = f"a scope has variable {members[bad]}, but they run from 0 to {len(cardinalities) - 1}"
-        raise tokens.error(places[bad], cause)
-    listed = listed_graph(tokens, cardinalities, arities, members)
+    listed = listed_graph(tokens, cardinalities, arities, members, places)
     starts, sizes = _take_lists(tokens, factors, "table", np.diff(listed.layout.table_start))
     # Some tools append data of their own, which opens with a 0. Anything else means a miscount.
     if tokens.remaining and (tokens.remaining == 1 or tokens.values[tokens.position] != 0):

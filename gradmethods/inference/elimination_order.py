@@ -28,7 +28,8 @@ def find_cliques(graph: FactorGraph, states: Integers, max_entries: int) -> list
     below = scipy.sparse.tril(scopes.T @ scopes, -1, format="csc").sign()
     order = fill_reducing_order(below, choose_factoriser("auto")) if below.nnz else np.arange(len(states))
     # Minimum degree is quick, and seldom worse than the best order by more than a few times its width.
-    widest = count_fill(np.ones(len(states), np.int64), *below.nonzero(), order, 64 * len(states))[1]
+    rows, columns = below.nonzero()
+    widest = count_fill(np.ones(len(states), np.int64), rows, columns, order, 64 * len(states))[1]
     best = None
     if widest <= 4 * math.log2(max_entries) + 4:
         adjacency, sizes = (below + below.T).tolil().rows, states.tolist()

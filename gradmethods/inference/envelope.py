@@ -67,10 +67,6 @@ class Envelope:
         """τ (log μ − log y): what F's own stationarity equations still lack."""
         return self.tau * (self.finite(point.beliefs) - self.finite(point.reference))
 
-    def lower_bound(self, point: Point) -> float:
-        """A value that G(y) cannot be under, unless the hard zeros leave no consistent marginals at all."""
-        return self.floor + float(np.sum(self.tau * (self.finite(point.reference) - 1)))
-
     def evaluate(self, reference: Floats, beliefs: Floats, cavities: Floats) -> Point:
         """The dual at a point that meets its linear constraints: θ + τ log y = c⁺ log μ + Σ ρ n + constant."""
         graph, marginals = self._graph, np.empty(self._graph.size)

@@ -53,6 +53,8 @@ class GeneralSweeps:
     def _refresh_beliefs(self) -> None:
         self._beliefs = belief_sums(self._model, self._rho, self._messages)
         normalise(self._model.graph, self._beliefs)
+        self._is_stale = False
+        """Whether the beliefs, which are running sums, have since lost digits to large terms."""
 
     def beliefs(self) -> Floats:
         return exponentials(self._beliefs)
@@ -63,18 +65,18 @@ class GeneralSweeps:
 
     def sweep(self, damping: float) -> float:
         """Update each factor's messages. Returns the largest change in one's log."""
+        if self._is_stale:
+            self._refresh_beliefs()
         arguments = self._factors, self._messages, self._beliefs, damping, self._floor, self._model.graph.batch_lanes
         results = schedule(self._model.graph).sweep(_sweep, *arguments)
-        if any(jump > 1e3 for _, jump in results):
-            self._refresh_beliefs()  # running sums lose digits to large terms
+        self._is_stale = any(jump > 1e3 for _, jump in results)
         return max((change for change, _ in results), default=0.0)
-
-    def log_messages(self) -> Floats:
-        return self._messages
 
     def finish(self) -> tuple[Floats, Floats, bool]:
         """The marginals, the messages, and whether those are logs."""
         graph, marginals = self._model.graph, np.empty(self._model.graph.size)
+        if self._is_stale:
+            self._refresh_beliefs()
         normalise(graph, self._beliefs)
         marginals[: graph.node_size] = self.beliefs()
         evaluate_factors(graph, self._factors, self._beliefs.take(node_entries(graph)) - self._messages, marginals)

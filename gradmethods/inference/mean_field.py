@@ -44,7 +44,11 @@ class MeanField:
         if isinstance(start, MeanFieldSolution) and isinstance(start.state, np.ndarray):
             logs = np.where(unaries > -math.inf, np.maximum(start.state, -1e3), -math.inf)
         normalise(graph, logs)
-        beliefs, progress, verdict = exponentials(logs), Progress(math.inf), Verdict.RUNNING
+        beliefs, progress, verdict = (
+            exponentials(logs),
+            Progress(math.inf, getattr(start, "rate", None)),
+            Verdict.RUNNING,
+        )
         while verdict is Verdict.RUNNING and progress.iterations < self.max_iterations:
             verdict = progress.record(_sweep(graph.layout, incidence(graph), theta, unaries, logs, beliefs), tol)
         if verdict is not Verdict.CONVERGED:

@@ -16,6 +16,7 @@ from gradmethods.inference.envelope import Envelope, Point
 from gradmethods.inference.messages import GROWTH, NEGLIGIBLE, belief_sums, normalise
 from gradmethods.inference.progress import Milestones
 from gradmethods.inference.sweeps import may_have_saddles, symmetry_breaker
+from gradmethods.lagrangian.polytope import has_consistent_marginals
 from gradmethods.lagrangian.reduced import ReducedSystem
 from gradmethods.lagrangian.structure import analysis
 from gradmethods.linalg.factorisers import choose_factoriser
@@ -95,6 +96,7 @@ class Newton:
         nodes = slice(self._graph.node_size)
         gap = np.abs(point.marginals[nodes] - np.exp(point.reference)).max(initial=0.0)
         point = self._point = self._settle(point, gap)
+        self.error = max(float(gap), point.inconsistency)
         progress, polish, is_met, accepted = Milestones(), Milestones(), False, None
         while self.iterations < self._max_iterations:
             step = self._outer_step(point)
@@ -164,12 +166,10 @@ class Newton:
             if step := self._direction(point, 1.0, np.zeros(len(point.beliefs))):
                 point = self._line_search(point, *step)
             point = envelope.relax(point.reference, point.cavities)
-        if point.value < envelope.lower_bound(point):
-            variable = self._graph.layout.slot_variable[
-                np.searchsorted(self._graph.layout.message_start, np.argmax(point.mismatch), "right") - 1
-            ]
+        if point.value >= bar and point.inconsistency > _STAGE_TOLERANCE and not has_consistent_marginals(self._model):
+            entry = node_entries(self._graph)[np.argmax(point.mismatch)]
             raise InvalidModelError(
-                f"the model is contradictory: no marginals can meet the hard zeros around variable {variable}"
+                f"the model is contradictory: no marginals meet the hard zeros around {self._graph.describe_entry(entry)}"
             )
         return point
 
@@ -203,4 +203,4 @@ class Newton:
 
 def _extrapolate(earlier: Floats, latest: Floats) -> Floats:
     """From θ/2 and θ to 2θ along a straight line, which logs follow ever more closely as θ grows."""
-    return 3 * latest - 2 * np.where(earlier > -math.inf, earlier, 0.0)
+    return np.asarray(3 * latest - 2 * np.where(earlier > -math.inf, earlier, 0.0))

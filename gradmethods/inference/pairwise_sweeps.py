@@ -67,9 +67,6 @@ class PairwiseSweeps:
             raise OutOfRangeError
         return change
 
-    def log_messages(self) -> Floats:
-        return np.log(self._messages)
-
     def finish(self) -> tuple[Floats, Floats, bool]:
         """The marginals, the messages, and whether those are logs."""
         graph = self._graph

@@ -8,6 +8,8 @@ from gradmethods.arrays import EPSILON
 _ROUNDING = 16 * EPSILON
 _NEAR_ROUNDING = 1e-12
 _ROUNDING_PATIENCE = 12
+_EARLY = 8
+_TRANSIENT = 1e-4  # until the change is down by this much, a slow mode may hide behind the fast ones
 _MIN_RATE = 0.3  # a few sweeps can look faster than the iteration is
 
 
@@ -35,11 +37,12 @@ class Milestones:
 class Progress:
     """An iteration that contracts at the rate q and last moved by Δ has Δ·q / (1 − q) left to go."""
 
-    def __init__(self, patience: float) -> None:
-        self._patience = patience
+    def __init__(self, patience: float, known_rate: float | None = None) -> None:
+        """`known_rate` is that of a nearby problem, for a warm start. Without it, the rate must show itself."""
+        self._patience, self._known_rate = patience, known_rate and min(known_rate, 0.99)
         self._changes: list[float] = []
         self._milestones = Milestones()
-        self.rate = 0.0
+        self.rate = self._known_rate or 0.0
         self.error = math.inf
 
     @property
@@ -62,14 +65,15 @@ class Progress:
             average = (change / (changes[-1 - window] + EPSILON)) ** (1 / window)
             rate = max(latest, average) if window < 8 or latest < 1 else average
             if change > _NEAR_ROUNDING or rate < 0.9:
-                self.rate = rate
+                self.rate = max(rate, self._known_rate or 0.0) if count < _EARLY else rate
         if count > 2 or change <= _ROUNDING:
             self.error = change * max(self.rate, _MIN_RATE) / (1 - self.rate) if self.rate < 1 else math.inf
         if change <= _ROUNDING and self.rate >= 1:
             self.error = change  # it landed on the fixed point, as on a tree
 
         waited = self._milestones.record(change)
-        if self.error <= tol:
+        is_telling = self._known_rate is not None or change <= max(_TRANSIENT * changes[0], _NEAR_ROUNDING)
+        if self.error <= tol and is_telling:
             return Verdict.CONVERGED
         if change < _NEAR_ROUNDING and waited >= _ROUNDING_PATIENCE + 1 / max(1 - self.rate, 0.01):
             return Verdict.ROUNDED

@@ -101,7 +101,7 @@ class _Reweighted(abc.ABC):
         if self.algorithm == "auto" and start.algorithms[-1] == "newton":
             return escalation.by_newton(start.messages)
         was_damped = self.algorithm == "auto" and start.algorithms[-1] == "damped sweeps"
-        return escalation.from_sweeps(start.messages, self.damping or RESCUE_DAMPING * was_damped)
+        return escalation.from_sweeps(start.messages, self.damping or RESCUE_DAMPING * was_damped, start.rate)
 
 
 class _Escalation:
@@ -117,10 +117,10 @@ class _Escalation:
     def _budget(self) -> int:
         return self._options.max_iterations - self._iterations
 
-    def from_sweeps(self, messages: Floats | None, damping: float) -> ReweightedSolution:
+    def from_sweeps(self, messages: Floats | None, damping: float, rate: float | None = None) -> ReweightedSolution:
         if self._options.algorithm == "newton":
             return self.by_newton(messages)
-        sweeper = Sweeper(self._model, self._counting, messages)
+        sweeper = Sweeper(self._model, self._counting, messages, rate)
         if self._options.algorithm == "auto":
             for stage_damping in (damping,) if damping else (0.0, RESCUE_DAMPING):
                 if solution := self._by_sweeps(sweeper, stage_damping, default_patience(self._model.graph)):

@@ -43,15 +43,20 @@ def default_patience(graph: FactorGraph) -> float:
 
 
 @memoised
-def _has_hubs(graph: FactorGraph) -> bool:
-    return bool(np.bincount(graph.layout.slot_variable).max(initial=0) > _HIGH_DEGREE)
+def _highest_degree(graph: FactorGraph) -> int:
+    return int(np.bincount(graph.layout.slot_variable).max(initial=0))
 
 
 class Sweeper:
-    """Message passing from given log-messages, on the tuned path for as long as that is safe."""
+    """Message passing from given log-messages, on the tuned path for as long as that is safe.
 
-    def __init__(self, model: Model, counting: CountingNumbers, messages: Floats | None) -> None:
-        self._start = model, counting, messages
+    `rate` is how fast the sweeps that gave those messages converged.
+    """
+
+    def __init__(
+        self, model: Model, counting: CountingNumbers, messages: Floats | None, rate: float | None = None
+    ) -> None:
+        self._start, self._rate = (model, counting, messages), rate
         self._begin(tuned=pairwise_sweeps.suits(model, counting))
 
     def _begin(self, tuned: bool) -> None:
@@ -72,18 +77,20 @@ class Sweeper:
             change = path.sweep(damping)
             path.tilt(inverses)
             return max(change, 0.01)
-        if not _has_hubs(graph):
-            return path.sweep(damping)
-        # Many small changes in a hub's messages add up to a large one in its belief.
-        before = path.beliefs()
-        return max(path.sweep(damping), float(np.abs(path.beliefs() - before).max()) / (1 - damping))
+        # A marginal moves by at most half the sum of the changes in its messages' logs, and a table's by a bit more.
+        degree = _highest_degree(graph)
+        gain = max(1.0, 0.6 * min(degree, _HIGH_DEGREE) * self._start[1].largest)
+        if degree <= _HIGH_DEGREE:
+            return gain * path.sweep(damping)
+        before = path.beliefs()  # at a hub that bound is far too wide, so look at the beliefs themselves
+        return max(gain * path.sweep(damping), 2 * float(np.abs(path.beliefs() - before).max()) / (1 - damping))
 
     def run(self, tol: float, damping: float, max_sweeps: int, patience: float) -> tuple[Verdict, Progress]:
-        progress, verdict = Progress(patience), Verdict.RUNNING
+        progress, verdict = Progress(patience, self._rate), Verdict.RUNNING
         while verdict is Verdict.RUNNING and progress.iterations < max_sweeps:
             try:
                 verdict = progress.record(self._sweep(damping), tol)
             except OutOfRangeError:
                 self._begin(tuned=False)
-                progress = Progress(patience)
+                progress = Progress(patience, self._rate)
         return verdict, progress

@@ -101,7 +101,7 @@ def assemble(
             for k in range(slots.start[slot + 1] - slots.start[slot]):
                 if not basis.root[basis.start[layout.slot_variable[slot]] + k]:
                     matrix[(slots.start[slot] - origin + k) * (size + 1)] = 1.0
-        lowest = min(lowest, invert(matrix, 0, size, shift))
+        lowest = min(lowest, invert(matrix, 0, size, shift, scratch.active))
 
         for slot in slots_of(layout, factor):
             own, summed = slots.diagonal_start[slot], variables.diagonal_start[layout.slot_variable[slot]]

@@ -12,16 +12,15 @@ import scipy.sparse
 import scipy.sparse.linalg
 
 from gradmethods.arrays import Floats, Integers
-from gradmethods.compiled.jit import kernel
 from gradmethods.errors import NotApplicableError
 from gradmethods.lagrangian.basis import make_basis
+from gradmethods.lagrangian.polytope import constraint_matrix
 from gradmethods.lagrangian.protocol import Estimate
 from gradmethods.linalg.factorisers import Solve
 from gradmethods.linalg.vectors import norm
 from gradmethods.model.counting import CountingNumbers
-from gradmethods.model.graph import FactorGraph, Layout, incidence
+from gradmethods.model.graph import FactorGraph, incidence
 from gradmethods.model.moments import node_entries
-from gradmethods.model.tables import advance, slots_of, table_of
 
 _ZERO_COUNTING = 1e-9
 
@@ -45,7 +44,7 @@ class FullSystem:
         self._counts = np.repeat(np.append(counting.variables, counting.factors), sizes)
         self._weights = marginals / self._counts
         self._marginals = marginals
-        self._all_rows = _constraints(graph)
+        self._all_rows = constraint_matrix(graph)
         self._kept = _independent_rows(graph, marginals, floor)
         rows = self._all_rows[self._kept]
         self._scale = (abs(rows) @ np.abs(self._weights)) ** -0.5
@@ -92,17 +91,6 @@ class FullSystem:
             yield Estimate(values, norm(values), norm(residual), terms)
 
 
-def _constraints(graph: FactorGraph) -> scipy.sparse.csr_matrix:
-    """Every row of the local polytope: a normalisation per variable, then a row per slot and state."""
-    variables, layout = graph.n_variables, graph.layout
-    rows, columns = _table_incidence(layout, np.diff(layout.table_start) @ np.diff(layout.slot_start))
-    slots = np.arange(graph.message_size)
-    all_rows = np.concatenate([np.repeat(np.arange(variables), layout.states), variables + slots, variables + rows])
-    all_columns = np.concatenate([np.arange(graph.node_size), node_entries(graph), columns])
-    signs = np.repeat([1.0, -1.0, 1.0], [graph.node_size, len(slots), len(rows)])
-    return scipy.sparse.csr_matrix((signs, (all_rows, all_columns)), (variables + len(slots), graph.size))
-
-
 def _independent_rows(graph: FactorGraph, marginals: Floats, floor: float) -> Integers:
     layout = graph.layout
     is_kept = marginals.take(node_entries(graph)) > floor
@@ -110,19 +98,3 @@ def _independent_rows(graph: FactorGraph, marginals: Floats, floor: float) -> In
     likeliest = make_basis(graph, marginals, floor).pivot[layout.slot_variable]
     is_kept[(layout.message_start[:-1] + likeliest)[is_later]] = False
     return np.append(np.arange(graph.n_variables), graph.n_variables + np.flatnonzero(is_kept))
-
-
-@kernel
-def _table_incidence(layout: Layout, count: int) -> tuple[Integers, Integers]:
-    """For each table entry and slot: the slot's entry for that state, and the table entry."""
-    rows, columns, k = np.empty(count, np.int64), np.empty(count, np.int64), 0
-    configuration = np.zeros(layout.widest_factor, np.int64)
-    for factor in range(len(layout.table_start) - 1):
-        start, size = table_of(layout, factor)
-        for entry in range(start, start + size):
-            for slot in slots_of(layout, factor):
-                rows[k] = layout.message_start[slot] + configuration[slot - layout.slot_start[factor]]
-                columns[k] = entry
-                k += 1
-            advance(layout, factor, configuration)
-    return rows, columns

@@ -1,7 +1,6 @@
 """A pairwise conditional random field, as a scikit-learn estimator."""
 
 import contextlib
-import dataclasses
 import hashlib
 import json
 import os
@@ -30,11 +29,11 @@ from gradmethods.inference.base import Inference, Solution
 from gradmethods.inference.infer import infer
 from gradmethods.inference.reweighted import TreeReweighted
 from gradmethods.learning import storage
-from gradmethods.learning.dataset import Mapper, Term, distribute, naming_example
+from gradmethods.learning.dataset import Term, distribute, naming_example
 from gradmethods.learning.examples import Example, Features, Weights
 from gradmethods.learning.losses import LOSSES, MISSING, Loss, Surrogate, checked_labels
 from gradmethods.learning.objective import Objective
-from gradmethods.learning.optimise import Outcome, minimise, whitening
+from gradmethods.learning.training import Training
 from gradmethods.methods.auto import Auto
 from gradmethods.methods.base import GradientMethod
 from gradmethods.model.model import Model
@@ -42,7 +41,6 @@ from gradmethods.specs import look_up
 
 Inputs: TypeAlias = Iterable[Example | ArrayLike]
 
-_M_STEP_ITERATIONS = 10
 _DEFINE_THE_FIT = ("loss", "inference", "ridge", "n_labels")
 _ONLY_FOR_THIS_RUN = ("scheduler", "checkpoint", "n_jobs", "verbose")
 
@@ -113,9 +111,6 @@ class CRF(BaseEstimator):  # type: ignore[misc]
             with naming_example(index):
                 settings = self._inference(), self.method or Auto(self.inference_tol), self.inference_tol
                 terms.append(Term(index, features, Objective(features.graph(n_labels), truth, loss, *settings)))
-        observed = sum(np.count_nonzero(term.objective.labels != MISSING) for term in terms)
-        if not observed:
-            raise ValueError("every label is missing, so there is nothing to fit")
 
         nodes, edges = examples[0].counts
         start = Weights(np.zeros((nodes + 1, n_labels)), np.zeros((edges + 1, n_labels, n_labels)))
@@ -132,38 +127,16 @@ class CRF(BaseEstimator):  # type: ignore[misc]
                 self._store(Path(self.checkpoint), start.like(flat), history, value, False, fingerprint)
 
         with self._threads(), distribute(terms, self.scheduler) as mapper:
+            training = Training(terms, mapper, start, self.ridge, self.tol)
             budget = max(1, self.max_iter - len(history))
-            outcome = self._optimise(mapper, start, whitening(examples, n_labels), observed, budget, report)
+            if self.optimizer == "em":
+                outcome = training.by_em(budget, report)
+            else:
+                outcome = training.by_lbfgs(budget, report, is_resumed=bool(history))
         self._adopt(start.like(outcome.weights), history, outcome.loss, outcome.converged)
         if not outcome.converged:
             warnings.warn(f"the fit did not converge: {outcome.reason}", ConvergenceWarning, stacklevel=2)
         return self
-
-    def _optimise(
-        self,
-        mapper: Mapper,
-        start: Weights,
-        transform: Floats,
-        observed: int,
-        budget: int,
-        report: Callable[[Floats, float], None],
-    ) -> Outcome:
-        def total(flat: Floats) -> tuple[float, Floats]:
-            values, gradients = zip(*mapper(Term.evaluate, start.like(flat)), strict=True)
-            penalty = self.ridge / 2 * float(flat @ flat)
-            return sum(values) / observed + penalty, np.sum(gradients, axis=0) / observed + self.ridge * flat
-
-        flat = start.flat()
-        if self.optimizer == "lbfgs":
-            return minimise(total, flat, transform, self.tol, budget, report)
-        # Right after an E-step the bound touches the loss, so an M-step with nothing to do is convergence.
-        for _ in range(budget):
-            mapper(Term.expect, start.like(flat))
-            outcome = minimise(total, flat, transform, self.tol, _M_STEP_ITERATIONS, lambda *_: None)
-            report(flat := outcome.weights, outcome.loss)
-            if outcome.iterations == 0:
-                return outcome
-        return dataclasses.replace(outcome, converged=False, reason="the iteration limit was reached")
 
     def solutions(self, X: Inputs) -> list[Solution]:
         """Each example's whole solution: its model, and the marginals of its nodes and edges."""
@@ -187,8 +160,8 @@ class CRF(BaseEstimator):  # type: ignore[misc]
         for index, (example, given) in enumerate(zip(examples, _labels(examples, y), strict=True)):
             with naming_example(index):
                 truth = checked_labels(example.graph(len(self.classes_)), given)
-            right += np.count_nonzero(predictions[index].ravel() == truth)
-            known += np.count_nonzero(truth != MISSING)
+            right += int(np.count_nonzero(predictions[index].ravel() == truth))
+            known += int(np.count_nonzero(truth != MISSING))
         if not known:
             raise ValueError("every label is missing, so there is nothing to score")
         return float(right / known)

@@ -39,24 +39,26 @@ class Term:
             self.objective.expect(self.features.theta(weights))
 
 
-Mapper: TypeAlias = Callable[[Callable[[Term, Weights], Any], Weights], list[Any]]
-"""Calls a method of `Term` on every term, with the same weights."""
+Mapper: TypeAlias = Callable[[Callable[[Term, Weights], Any], Weights, int], list[Any]]
+"""Calls a method of `Term` with the same weights on every n-th term."""
 
 
 @contextlib.contextmanager
 def distribute(terms: Sequence[Term], scheduler: str | None) -> Iterator[Mapper]:
     if scheduler is None:
         with threadpoolctl.threadpool_limits(1, "blas"):  # the cores go to the examples
-            yield lambda call, weights: thread_map(lambda term: call(term, weights), terms)
+            yield lambda call, weights, stride: thread_map(lambda term: call(term, weights), terms[::stride])
         return
     with dask_client(scheduler) as client:
         client.wait_for_workers(1)
         remote = client.scatter(list(terms), hash=False)
         homes = client.who_has(remote)
 
-        def on_cluster(call: Callable[[Term, Weights], Any], weights: Weights) -> list[Any]:
+        def on_cluster(call: Callable[[Term, Weights], Any], weights: Weights, stride: int) -> list[Any]:
             # Each task is tied to the worker that holds its term, so that only weights and gradients travel.
-            tasks = [client.submit(call, term, weights, workers=homes[term.key], pure=False) for term in remote]
+            tasks = [
+                client.submit(call, term, weights, workers=homes[term.key], pure=False) for term in remote[::stride]
+            ]
             results: list[Any] = client.gather(tasks)
             return results
 

@@ -18,7 +18,7 @@ _BIMODAL_SIGMAS = np.array([[0.03, 0.03], [0.02, 0.10]])
 
 
 def binarise(image: Floats) -> Integers:
-    return (image > image.mean()).astype(np.int64)
+    return np.asarray(image > image.mean(), np.int64)
 
 
 def read_images(folder: Path, limit: int | None = None) -> list[Integers]:

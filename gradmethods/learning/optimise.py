@@ -1,7 +1,9 @@
 """L-BFGS on a loss that is costly, slightly noisy, and undefined at extreme weights."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 import scipy.optimize
@@ -10,6 +12,11 @@ import scipy.sparse
 from gradmethods.arrays import Floats
 from gradmethods.errors import ConvergenceError, ImpossibleLabelError, InvalidModelError
 from gradmethods.learning.examples import Features
+
+Function: TypeAlias = Callable[[Floats], tuple[float, Floats]]
+
+TOO_EXTREME = (ConvergenceError, ImpossibleLabelError, InvalidModelError)
+"""What a loss raises at weights that are too large for it."""
 
 _NOISE_ALLOWANCE = 30  # a line search that fails this near to `tol` has met the noise of inference
 
@@ -21,6 +28,7 @@ class Outcome:
     iterations: int
     converged: bool
     reason: str
+    inverse_hessian: scipy.optimize.LbfgsInvHessProduct
 
 
 def whitening(examples: Sequence[Features], labels: int) -> Floats:
@@ -44,48 +52,73 @@ def whitening(examples: Sequence[Features], labels: int) -> Floats:
 
 
 def minimise(
-    function: Callable[[Floats], tuple[float, Floats]],
+    function: Function,
     start: Floats,
     transform: Floats,
     tol: float,
     max_iterations: int,
-    report: Callable[[Floats, float], None],
+    report: Callable[[Floats, float], None] = lambda *_: None,
+    inverse_hessian: Floats | None = None,
 ) -> Outcome:
-    """Minimise over `start + transform @ z` until no entry of the gradient in z is above `tol`."""
-    best: tuple[float, Floats, Floats] | None = None  # value, z, gradient
+    """Minimise over `start + transform @ z` until no entry of the gradient in z is above `tol`.
 
-    def guarded(z: Floats) -> tuple[float, Floats]:
-        nonlocal best
-        try:
-            value, gradient = function(start + transform @ z)
-        except (ConvergenceError, ImpossibleLabelError, InvalidModelError):
-            if best is None:
-                raise
-            # Too long a step. Report a parabola through the best point that sends the line search a fifth as far.
-            step = z - best[1]
-            descent = abs(best[2] @ step)
-            return best[0] + 1.5 * descent, 4 * descent * step / (step @ step or 1.0)
-        gradient = transform.T @ gradient
-        if best is None or value < best[0]:
-            best = value, z.copy(), gradient
-        return value, gradient
+    `inverse_hessian` is an estimate in z, such as a fit to a sample gives.
+    """
+    search = _Search(function, start, transform, inverse_hessian)
 
     def on_iteration(intermediate_result: scipy.optimize.OptimizeResult) -> None:
-        report(start + transform @ intermediate_result.x, intermediate_result.fun)
+        report(search.weights(intermediate_result.x), intermediate_result.fun)
+        if search.steepest <= tol:
+            raise StopIteration
 
-    options = {"maxiter": max_iterations, "gtol": tol, "ftol": tol**2, "maxcor": 30, "maxls": 12}
+    # SciPy's own test is in the search's coordinates, so it only serves to stop at once.
+    options = {
+        "maxiter": max_iterations,
+        "gtol": math.inf if search.steepest <= tol else 0,
+        "ftol": tol**2,
+        "maxcor": 30,
+        "maxls": 12,
+    }
     result = scipy.optimize.minimize(
-        guarded, np.zeros(len(start)), jac=True, method="L-BFGS-B", callback=on_iteration, options=options
+        search, search.best, jac=True, method="L-BFGS-B", callback=on_iteration, options=options
     )
-    assert best is not None
-    steepest = float(np.abs(best[2]).max())
-    is_capped = result.nit >= max_iterations and steepest > tol
+    is_capped = result.nit >= max_iterations and search.steepest > tol
     stop = "the iteration limit was reached" if is_capped else "the line search made no progress"
-    converged = not is_capped and steepest <= _NOISE_ALLOWANCE * tol
-    return Outcome(
-        start + transform @ best[1],
-        best[0],
-        result.nit,
-        converged,
-        f"{stop}, with a gradient of {steepest:.1e}",
-    )
+    converged = not is_capped and search.steepest <= _NOISE_ALLOWANCE * tol
+    reason = f"{stop}, with a gradient of {search.steepest:.1e}"
+    return Outcome(search.weights(search.best), search.lowest, result.nit, converged, reason, result.hess_inv)
+
+
+class _Search:
+    """The function as L-BFGS sees it, in coordinates y with z = C y, and the best point so far."""
+
+    def __init__(self, function: Function, start: Floats, transform: Floats, inverse_hessian: Floats | None) -> None:
+        self._function, self._start, self._whitening, self._basis = function, start, transform, transform
+        value, gradient = function(start)
+        if inverse_hessian is not None:
+            # CCᵀ is the inverse Hessian, scaled so that L-BFGS's first trial, of length 1, is Newton's step.
+            eigenvalues, vectors = np.linalg.eigh(inverse_hessian)
+            basis = transform @ (vectors * np.sqrt(np.maximum(eigenvalues, 1e-6 * eigenvalues.max())))
+            self._basis = basis * (np.linalg.norm(basis.T @ gradient) or 1.0)
+        self._keep(np.zeros(len(start)), value, gradient)
+
+    def weights(self, y: Floats) -> Floats:
+        return self._start + self._basis @ y
+
+    def _keep(self, y: Floats, value: float, gradient: Floats) -> None:
+        self.best, self.lowest, self._slope = y.copy(), value, self._basis.T @ gradient
+        self.steepest = float(np.abs(self._whitening.T @ gradient).max())
+
+    def __call__(self, y: Floats) -> tuple[float, Floats]:
+        step = y - self.best
+        if not step.any():
+            return self.lowest, self._slope
+        try:
+            value, gradient = self._function(self.weights(y))
+        except TOO_EXTREME:
+            # Report a parabola through the best point that sends the line search a fifth as far.
+            descent = abs(self._slope @ step)
+            return self.lowest + 1.5 * descent, 4 * descent * step / (step @ step)
+        if value < self.lowest:
+            self._keep(y, value, gradient)
+        return value, self._basis.T @ gradient

@@ -18,7 +18,7 @@ from gradmethods.specs import options_of
 
 FORMAT, VERSION = "gradmethods-crf", 1
 
-_LOSSES = losses.Likelihood, losses.Quadratic, losses.SmoothedError, losses.Surrogate
+_LOSSES: tuple[type, ...] = losses.Likelihood, losses.Quadratic, losses.SmoothedError, losses.Surrogate
 _KNOWN: dict[str, Any] = {
     kind.__name__: kind for kind in (*INFERENCES.values(), *BUILT_IN.values(), SampleCovariance, *_LOSSES)
 }

@@ -124,10 +124,10 @@ def _coupling_product_tuned(
 
 @kernel
 def _invert(start: int, stop: int, values: Floats, pattern: BlockPattern) -> float:
-    lowest = np.inf
+    lowest, scratch = np.inf, np.empty(pattern.start[stop] - pattern.start[start], np.int64)
     for block in range(start, stop):
         size = pattern.start[block + 1] - pattern.start[block]
-        lowest = min(lowest, invert(values, pattern.diagonal_start[block], size, 0.0))
+        lowest = min(lowest, invert(values, pattern.diagonal_start[block], size, 0.0, scratch))
     return lowest
 
 

@@ -4,23 +4,29 @@ import math
 
 import numpy as np
 
-from gradmethods.arrays import Floats
+from gradmethods.arrays import Floats, Integers
 from gradmethods.compiled import simd
-from gradmethods.compiled.jit import inline
+from gradmethods.compiled.jit import helper, inline
 from gradmethods.compiled.simd import Width, load, store
 
 
-@inline
-def invert(matrix: Floats, start: int, size: int, smallest_pivot: float) -> float:
-    """Invert in place, by Gauss-Jordan elimination, and return the smallest pivot met.
+@helper
+def invert(matrix: Floats, start: int, size: int, smallest_pivot: float, is_done: Integers) -> float:
+    """Invert in place, by Gauss-Jordan elimination, and return the smallest pivot met. `is_done` is scratch.
 
-    A pivot below `smallest_pivot` is raised to it, which shifts a semidefinite matrix only where it is singular.
+    A pivot below `smallest_pivot` is raised to it. The largest pivot goes first, so a semidefinite matrix is shifted
+    only along its null space, and its inverse is no larger than that shift makes necessary.
     """
     lowest = math.inf
     for k in range(size):
-        pivot_row = np.uint64(start + k * size)
-        lowest = min(lowest, matrix[start + k * size + k])
-        scale = 1 / max(matrix[start + k * size + k], smallest_pivot)
+        is_done[k] = False
+    for _ in range(size):
+        k, pivot = -1, -math.inf
+        for candidate in range(size):
+            if not is_done[candidate] and (k < 0 or matrix[start + candidate * (size + 1)] > pivot):
+                k, pivot = candidate, matrix[start + candidate * (size + 1)]
+        is_done[k], lowest = True, min(lowest, pivot)
+        pivot_row, scale = np.uint64(start + k * size), 1 / max(pivot, smallest_pivot)
         matrix[start + k * size + k] = 1.0
         for column in range(np.uint64(size)):
             matrix[pivot_row + column] *= scale
@@ -35,7 +41,7 @@ def invert(matrix: Floats, start: int, size: int, smallest_pivot: float) -> floa
 
 @inline
 def invert_rows(matrix: Floats, start: int, lanes: Width) -> float:
-    """`invert` without the shift, for a matrix whose rows are SIMD vectors."""
+    """`invert` without the shift or the pivoting, for a matrix whose rows are SIMD vectors."""
     size, lowest = len(lanes), math.inf
     for k in range(size):
         pivot_row = load(matrix, start + k * size, lanes)

@@ -19,6 +19,9 @@ from gradmethods.linalg.vectors import dot
 Operator: TypeAlias = Callable[[Floats], Floats]
 """A symmetric linear map. It returns a new array."""
 
+ROUNDING_EIGENVALUE = 1e-11
+"""A Ritz value must be below minus this to show that a matrix is indefinite."""
+
 _MAX_TIGHTENING = 1e3
 
 
@@ -32,10 +35,13 @@ class SymmlqResult:
     """The lowest Ritz value of P⁻¹A: an upper bound on its lowest eigenvalue."""
 
 
-def symmlq(multiply: Operator, b: Floats, precondition: Operator, tol: float, max_iterations: int) -> SymmlqResult:
+def symmlq(
+    multiply: Operator, b: Floats, precondition: Operator, tol: float, max_iterations: int, definite: bool = False
+) -> SymmlqResult:
     """Reduce the residual, in the norm of the positive definite P⁻¹ = `precondition`, by the factor `tol`.
 
     Where A is definite with eigenvalues below 1, it goes further by that much, since they magnify the error.
+    Where A should be `definite`, it stops as soon as it sees that it is not.
     """
     x, parts = np.zeros(len(b)), spans(len(b), 3 * len(b))
     # The Lanczos vectors are kept unscaled: u = β_k u_k and v = β_k v_k.
@@ -46,7 +52,7 @@ def symmlq(multiply: Operator, b: Floats, precondition: Operator, tol: float, ma
     w_bar = v / beta
     cosine, sine, delta_bar, epsilon = -1.0, 0.0, 0.0, 0.0
     zeta = zeta_before = 0.0
-    beta_before, sine_product, target = 1.0, 1.0, tol
+    beta_before, sine_product, target, pivot = 1.0, 1.0, tol, math.inf
     diagonal: list[float] = []
     off_diagonal: list[float] = []
 
@@ -60,6 +66,11 @@ def symmlq(multiply: Operator, b: Floats, precondition: Operator, tol: float, ma
         v = precondition(u)
         beta_before, beta = beta, math.sqrt(max(dot(u, v), 0.0))
         diagonal.append(alpha)
+        pivot = (
+            alpha + ROUNDING_EIGENVALUE - beta_before**2 / (pivot or EPSILON)
+        )  # of the LDLᵀ of T_k, which shows its inertia
+        if definite and not pivot > 0:
+            break
 
         # Row k of L̄ is (ε_k, δ_k, γ̄_k), after the reflection of the step before.
         delta, gamma_bar = cosine * delta_bar + sine * alpha, sine * delta_bar - cosine * alpha

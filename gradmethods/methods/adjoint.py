@@ -66,7 +66,7 @@ class Adjoint:
         return math.sqrt(sum(squares))
 
     def gradient(self) -> tuple[Floats, float, float]:
-        """dL/dθ, its norm, and how much larger than that the terms were that it was summed from."""
+        """dL/dθ, its norm, and the norm of the terms that it was summed from."""
         graph = self._graph
         values, weights = np.empty(graph.size), np.empty(graph.message_size)
         parts = spans(graph.n_factors, graph.size)
@@ -77,7 +77,7 @@ class Adjoint:
         values[: graph.node_size] = self._beliefs
         table_squares = tilt_tables(graph, self._marginals, weights, self._seeds, self._rho, values)
         size = math.hypot(math.sqrt(table_squares), norm(self._beliefs))
-        return values, size, size and math.sqrt(sum(squares)) / size
+        return values, size, math.sqrt(sum(squares))
 
 
 @helper

@@ -31,9 +31,9 @@ class BackBP(GradientMethod):
         solution = require_messages(self, solution)
         graph = solution.model.graph
         seeds, scale = covariance_with(graph, solution.marginals, support_of(solution, g))
-        accuracy, sweeps = Accuracy(self.tol, scale), 0
+        accuracy, sweeps = Accuracy.of(self.tol, solution, scale), 0
         for damping in (RESCUE_DAMPING,) if solution.algorithms[-1] == "damped sweeps" else (0.0, RESCUE_DAMPING):
-            adjoint, progress = Adjoint(solution, seeds), Progress(4 * default_patience(graph))
+            adjoint, progress = Adjoint(solution, seeds), Progress(4 * default_patience(graph), solution.rate)
             # The gradient's norm is not known until the end: start from the seeds', and check.
             size = unit = norm(seeds) or 1.0
             while True:
@@ -41,11 +41,12 @@ class BackBP(GradientMethod):
                 while verdict is Verdict.RUNNING and sweeps < self.max_iterations:
                     verdict = progress.record(adjoint.sweep(damping) / unit, accuracy.target(size) / unit)
                     sweeps += 1
-                values, size, sensitivity = adjoint.gradient()
+                values, size, terms = adjoint.gradient()
                 error = progress.error * unit
                 if accuracy.allows(error, size):
                     algorithm = "damped sweeps" if damping else "sweeps"
-                    return Gradient(values, accuracy.relative(error, size), Work(sweeps=sweeps), algorithm, sensitivity)
+                    estimate, sensitivity = accuracy.relative(error, size), accuracy.relative(terms, size)
+                    return Gradient(values, estimate, Work(sweeps=sweeps), algorithm, sensitivity)
                 if verdict is not Verdict.CONVERGED or not size < math.inf:
                     break
             if verdict is not Verdict.STALLED:

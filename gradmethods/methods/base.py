@@ -19,10 +19,13 @@ SLACK = 10.0
 """A gradient's relative error is at most `SLACK * tol`, or the call raises."""
 
 ROUNDING_FLOOR = 1e-11
-"""A gradient that is all but zero may instead be off by this much of ‖μ·g‖."""
+"""A gradient that is all but zero may instead be off by this much of ‖μ·g‖, times `Model.magnitude`."""
 
 _ACCEPTED = 3.0  # estimates up to this multiple of tol pass, which leaves the rest of the slack for their own error
 _TIGHTEST_INFERENCE = 1e-14
+
+ROUNDING_RESIDUAL = 1e-9
+"""Inference that fails with a smaller residual than this has met rounding, and can be asked for less."""
 
 
 @dataclass(frozen=True)
@@ -86,13 +89,19 @@ class GradientMethod(abc.ABC):
         if not isinstance(solution, Solution):
             raise TypeError(f"gradient needs the Solution that infer returns, not {type(solution).__name__}")
         g, scale = _checked(solution, loss_gradient)
-        solution = solution.tightened(max(self.tol, _TIGHTEST_INFERENCE))
+        if solution.error > _ACCEPTED * self.tol:
+            solution = tighten(solution, self.tol)
         gradient = self.compute(solution, g)
         if solution.error * gradient.sensitivity > _ACCEPTED * self.tol:
-            wanted = max(self.tol / gradient.sensitivity, _TIGHTEST_INFERENCE)
-            if wanted < solution.error:
-                again = self.compute(solution.tightened(wanted), g)
-                gradient = dataclasses.replace(again, work=gradient.work + again.work)
+            solution = tighten(solution, self.tol / gradient.sensitivity)
+            again = self.compute(solution, g)
+            gradient = dataclasses.replace(again, work=gradient.work + again.work)
+        if (reached := solution.error * gradient.sensitivity) > SLACK * self.tol:
+            raise ConvergenceError(
+                f"{self!r} reached a residual of {reached:.1e}, because inference cannot get the marginals closer "
+                f"than {solution.error:.1e}: ask for a larger tol",
+                reached,
+            )
         if np.shape(gradient.values) != g.shape:
             raise ValueError(f"{self!r} returned shape {np.shape(gradient.values)}, not {g.shape}")
         return gradient if scale == 1 else gradient.scaled(scale)
@@ -104,10 +113,15 @@ class GradientMethod(abc.ABC):
 
 @dataclass(frozen=True)
 class Accuracy:
-    """The contract in absolute terms, for a loss with ‖μ·g‖ = `scale`."""
+    """The contract in absolute terms."""
 
     tol: float
     scale: float
+
+    @classmethod
+    def of(cls, tol: float, solution: Solution, weighted_norm: float) -> Self:
+        """For a loss with ‖μ·g‖ = `weighted_norm`. Marginals carry the rounding of the largest log-potential."""
+        return cls(tol, weighted_norm * solution.model.magnitude)
 
     def target(self, norm: float) -> float:
         """The error to aim for in a gradient of that norm."""
@@ -124,6 +138,16 @@ class Accuracy:
         residual = self.relative(error, norm)
         residual = residual if residual < math.inf else math.inf
         return ConvergenceError(f"{method!r} reached a residual of {residual:.1e}: {remedy}", residual)
+
+
+def tighten(solution: Solution, tol: float) -> Solution:
+    """The solution within `tol`, or as near to that as rounding lets its inference come."""
+    try:
+        return solution.tightened(max(tol, _TIGHTEST_INFERENCE))
+    except ConvergenceError as error:
+        if error.residual > ROUNDING_RESIDUAL:
+            raise
+        return tighten(solution, 3 * max(error.residual, tol, _TIGHTEST_INFERENCE))
 
 
 def support_of(solution: Solution, g: Floats) -> Floats:

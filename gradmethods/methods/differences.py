@@ -9,7 +9,7 @@ from gradmethods.errors import ConvergenceError
 from gradmethods.inference.base import Solution
 from gradmethods.inference.progress import Milestones
 from gradmethods.linalg.vectors import combine, norm
-from gradmethods.methods.base import Work
+from gradmethods.methods.base import ROUNDING_RESIDUAL, Work
 
 STENCILS = {
     1: ((1, 1.0), (0, -1.0)),
@@ -19,7 +19,6 @@ STENCILS = {
 """By the number of sides, which is also the order: (multiple of the step, weight)."""
 
 TIGHTEST = 2e-15
-_LOOSEST_FLOOR = 1e-9
 _RATIO, _LEVELS, _DEPTH = 3.0, 12, 3
 
 
@@ -47,7 +46,7 @@ class Differences:
                 break
             except ConvergenceError as error:
                 looser = max(2 * error.residual if error.residual < math.inf else 30 * tol, 3 * tol)
-                if looser > _LOOSEST_FLOOR:
+                if looser > ROUNDING_RESIDUAL:
                     raise
                 self._floor = looser
         self.work += Work(inference_runs=1, sweeps=solution.iterations)

@@ -16,7 +16,7 @@ from gradmethods.errors import NotAMaximumError
 from gradmethods.inference.base import Solution
 from gradmethods.inference.mean_field import MeanFieldSolution
 from gradmethods.linalg.vectors import combine, norm
-from gradmethods.methods.base import Accuracy, Gradient, GradientMethod, Work, require_messages, support_of
+from gradmethods.methods.base import Accuracy, Gradient, GradientMethod, Work, require_messages, support_of, tighten
 from gradmethods.model.moments import covariance_with
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ class LinearMethod(GradientMethod):
 
     def compute(self, solution: Solution, g: Floats) -> Gradient:
         seeds, scale = covariance_with(solution.model.graph, solution.marginals, support_of(solution, g))
-        refinement = _Refinement(seeds, Accuracy(self.tol, scale))
+        refinement = _Refinement(seeds, Accuracy.of(self.tol, solution, scale))
         key = dataclasses.replace(self, tol=0.5)  # the set-up serves every tolerance
         if key in solution.memo and (gradient := refinement.run(*solution.memo[key])):
             return gradient
@@ -88,6 +88,10 @@ class LinearMethod(GradientMethod):
             if refinement.is_capped:
                 break
             started = time.perf_counter()
+        # What is left may be the solution's own inconsistency, magnified by a loss whose terms cancel.
+        if not refinement.is_capped and (tighter := tighten(solution, 0.0)).error < solution.error / 10:
+            gradient = self.compute(tighter, g)
+            return dataclasses.replace(gradient, work=refinement.work + gradient.work)
         raise refinement.failure(self)
 
     def _candidates(self, solution: Solution) -> Iterator[tuple["LagrangianSystem", Solver | None]]:
@@ -161,7 +165,7 @@ class _Refinement:
                 if self._best is None or error < self._best[0]:
                     self._best = error, min(size, 1e3 * seed_size)
                 if accuracy.allows(error, size):
-                    sensitivity = estimate.terms / size if error <= accuracy.tol * size * 3 and size else 1.0
+                    sensitivity = accuracy.relative(estimate.terms, size)
                     result = estimate.values, accuracy.relative(error, size), sensitivity
                     if previous is None or error <= accuracy.target(size):
                         break
@@ -169,6 +173,8 @@ class _Refinement:
                     break
                 previous_error = math.inf if previous is None else error
                 previous, enough = estimate, accuracy.target(size) / (10 * estimate.residual or 1)
+                if len(answers) > 1:
+                    enough = 0.0  # rare states, which dominate the solver's own norm, are hiding the rest
         return result and Gradient(result[0], result[1], self.work, solver.algorithm, result[2])
 
     def failure(self, method: LinearMethod) -> Exception:

@@ -17,6 +17,7 @@ from gradmethods.model.moments import covariance_with
 
 _LONGEST_STEP = 0.03
 _BENIGN_RATE = 0.7
+_STRAY = 1e9  # no log-marginal that has a derivative responds this strongly
 _RARE = 1e3  # entries of g this many times the largest seed are differentiated apart
 
 
@@ -43,12 +44,16 @@ class Perturbation(GradientMethod):
         if not (seed_size := norm(seeds)):
             return Gradient(np.zeros(len(solution.marginals)), 0.0)
         direction = seeds / np.maximum(solution.marginals[: len(g)], 1e-300)  # g less its means
-        accuracy, differences = Accuracy(self.tol, scale), Differences()
+        accuracy, differences = Accuracy.of(self.tol, solution, scale), Differences()
 
         algorithm, result = "one step", self._one_step(differences, solution, direction, seed_size, accuracy)
         if result is None or not accuracy.allows(result.error, size := norm(result.values)):
             algorithm, result = "extrapolated", self._extrapolated(differences, solution, direction, accuracy)
             size = norm(result.values)
+        if differences.rate > _BENIGN_RATE:
+            # At a kink on the boundary, vanished states come alive in step with r, and every step agrees.
+            is_stray = np.abs(result.values) > solution.marginals * (_STRAY * np.abs(direction).max())
+            result = Quotient(result.values, result.error + norm(result.values[is_stray]))
         if not accuracy.allows(result.error, size):
             remedy = (
                 "finite differences cannot resolve this gradient, or the solution is no strict maximum; "
@@ -90,7 +95,9 @@ class Perturbation(GradientMethod):
     ) -> Quotient:
         marginals = solution.marginals
         seeds = np.abs(direction * marginals[: len(direction)])
-        is_rare = np.abs(direction) > _RARE * seeds.max()
+        is_rare = np.abs(direction) > _RARE * max(
+            seeds.max(), accuracy.scale / solution.model.magnitude / math.sqrt(len(seeds))
+        )
         common = np.where(is_rare, 0.0, direction)
 
         def estimate(step: float) -> Quotient:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from gradmethods.arrays import Floats, require_count
 from gradmethods.inference.base import Solution
-from gradmethods.linalg.symmlq import Operator, symmlq
+from gradmethods.linalg.symmlq import ROUNDING_EIGENVALUE, Operator, symmlq
 from gradmethods.methods.linear import Answer, LinearMethod, Solver
 
 if TYPE_CHECKING:
@@ -33,20 +33,22 @@ class Symmlq(LinearMethod):
     def definite_solver(self, solution: Solution, system: "DefiniteSystem") -> Solver | None:
         matrix = system.hessian()
         preconditioner = matrix.inverse_of_diagonal()
-        return preconditioner and self._solver(matrix.__matmul__, preconditioner.__matmul__, is_definite=True)
+        if preconditioner is None:
+            return None
+        return self._solver(matrix.__matmul__, preconditioner.__matmul__, is_definite=True)
 
     def full_solvers(self, system: "FullSystem") -> Iterator[Solver]:
         yield self._solver(system.matrix().T.dot, system.preconditioner(), is_definite=False)
 
     def _solver(self, multiply: Operator, precondition: Operator, is_definite: bool) -> Solver:
         def solve(right_side: Floats, tol: float) -> Answer:
-            result = symmlq(multiply, right_side, precondition, tol / 2, self.max_iterations)
+            result = symmlq(multiply, right_side, precondition, tol / 2, self.max_iterations, is_definite)
             lowest = result.lowest_eigenvalue
             return Answer(
                 result.x,
                 magnification=max(1.0, 1 / lowest) if is_definite and lowest > 0 else 1e3,
                 iterations=result.iterations,
-                is_indefinite=is_definite and not lowest > 0,
+                is_indefinite=is_definite and not lowest > -ROUNDING_EIGENVALUE / 2,
                 is_capped=not result.converged and result.iterations == self.max_iterations,
             )
 

@@ -31,7 +31,9 @@ class CountingNumbers:
 
     @functools.cached_property
     def variables(self) -> Floats:
-        return frozen(1.0 - np.bincount(self._layout.slot_variable, self.slots, len(self._layout.states)))
+        return frozen(
+            np.subtract(1.0, np.bincount(self._layout.slot_variable, self.slots, len(self._layout.states)), dtype=float)
+        )
 
 
 def uniform_counting(graph: FactorGraph, rho: float) -> CountingNumbers:

@@ -22,6 +22,14 @@ _MAX_TUNED_STATES = 64
 _MAX_BATCHED_TABLE = 4096  # a batch of larger tables would not stay in cache
 
 
+class ScopeError(InvalidModelError):
+    """A scope with a bad variable. `slot` is its index among all the scopes' variables."""
+
+    def __init__(self, message: str, slot: int = 0) -> None:
+        super().__init__(message)
+        self.slot = slot
+
+
 class Layout(NamedTuple):
     """A graph as kernels see it. A *slot* is one variable's place in one factor's scope."""
 
@@ -70,7 +78,7 @@ class FactorGraph(Memoising):
         table_sizes, factor, slot = _measure_tables(states, slot_start, members)
         if factor >= 0:
             fault = " twice" if 0 <= members[slot] < len(states) else f", but there are {len(states)} variables"
-            raise InvalidModelError(f"the scope of factor {factor} has variable {members[slot]}{fault}")
+            raise ScopeError(f"the scope of factor {factor} has variable {members[slot]}{fault}", slot)
         _require_within_limit(states.sum(dtype=float) + table_sizes.sum())
 
         variable_start, message_start = offsets_of(states), offsets_of(states[members])
@@ -109,7 +117,9 @@ class FactorGraph(Memoising):
         return f"<FactorGraph: {self.n_variables} variables, {self.n_factors} factors, size {self.size}>"
 
     def same_structure(self, other: "FactorGraph") -> bool:
-        return other is self or all(map(np.array_equal, self.layout, other.layout))
+        return other is self or all(
+            np.array_equal(a, b) for a, b in zip(self.layout[:-2], other.layout[:-2], strict=True)
+        )
 
     def scope(self, factor: int) -> tuple[int, ...]:
         factor = range(self.n_factors)[factor]
@@ -167,7 +177,7 @@ class Grid(FactorGraph):
         for name, value in (("height", height), ("width", width), ("states", states)):
             require_count(name, value)
         self.shape = height, width, states = int(height), int(width), int(states)
-        _require_within_limit(height * width * states + (2 * height * width - height - width) * states**2)
+        require_grid_within_limit(height, width, states)
         index = np.arange(height * width).reshape(height, width)
         horizontal = np.stack([index[:, :-1], index[:, 1:]], axis=-1).reshape(-1, 2)
         vertical = np.stack([index[:-1], index[1:]], axis=-1).reshape(-1, 2)
@@ -204,6 +214,10 @@ def incidence(graph: FactorGraph) -> Incidence:
         frozen(np.argsort(members, kind="stable")),
         frozen(np.repeat(np.arange(graph.n_factors), np.diff(graph.layout.slot_start))),
     )
+
+
+def require_grid_within_limit(height: int, width: int, states: int) -> None:
+    _require_within_limit(height * width * states + (2 * height * width - height - width) * states**2)
 
 
 def _require_within_limit(entries: float) -> None:

@@ -36,17 +36,21 @@ class Model(Memoising):
         self.theta = frozen(copy)
         self.coupling = max(table for _, table in peaks)
         """The largest magnitude in a factor's table: infinite where a table has a hard zero."""
-        if max(map(max, peaks)) >= MAX_LOG_POTENTIAL:
-            self._require_valid_entries()
+        self.magnitude = max(1.0, *map(max, peaks))
+        """The largest finite magnitude in θ, or 1 if that is more."""
+        if self.magnitude >= MAX_LOG_POTENTIAL:
+            self.magnitude = self._checked_magnitude()
 
-    def _require_valid_entries(self) -> None:
-        invalid = ~((np.abs(self.theta) < MAX_LOG_POTENTIAL) | (self.theta == -np.inf))
+    def _checked_magnitude(self) -> float:
+        magnitudes = np.where(self.theta == -np.inf, 0.0, np.abs(self.theta))
+        invalid = ~(magnitudes < MAX_LOG_POTENTIAL)
         if invalid.any():
             entry = int(np.argmax(invalid))
             raise InvalidModelError(
                 f"theta is {self.theta[entry]} at {self.graph.describe_entry(entry)}: a log-potential must be "
                 f"below {MAX_LOG_POTENTIAL:g} in magnitude, or -inf for an impossible entry"
             )
+        return float(magnitudes.max(initial=1.0))
 
     def __repr__(self) -> str:
         return f"<Model on {self.graph!r}>"

@@ -83,7 +83,9 @@ def schedule(graph: FactorGraph) -> Schedule:
         return [[(at, min(at + stride, stop))] for at in range(start, stop, stride)]
 
     links = int(degree.sum()) - len(core)
-    return Schedule(frozen(steps), phases_until(len(order)), phases_until(bounds[-1]), np.count_nonzero(degree), links)
+    return Schedule(
+        frozen(steps), phases_until(len(order)), phases_until(bounds[-1]), int(np.count_nonzero(degree)), links
+    )
 
 
 @inline

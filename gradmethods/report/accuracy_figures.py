@@ -1,6 +1,7 @@
 """Figures that weigh accuracy and reliability against time."""
 
 import itertools
+import math
 from typing import cast
 
 import numpy as np
@@ -30,7 +31,7 @@ def work_precision_figure(results: Results, styles: Styles) -> Plot | None:
         for method, own in rows[rows.instance == chosen.instance].groupby("method", sort=False):
             medians = own.groupby("tol")[["error", "seconds"]].median()
             axes.plot(medians.error, medians.seconds, **styles.line(method))
-            axes.plot(own.error, own.seconds, linestyle="", alpha=0.3, **styles.line(method) | {"markersize": 3.5})
+            axes.plot(own.error, own.seconds, linestyle="", alpha=0.3, **styles.line(method, 3.5))
         title = f"{short(chosen.instance)}\n{short(chosen.inference)}, {short(chosen.loss)} loss"
         axes.set(xscale="log", yscale="log", xlabel="relative error achieved", ylabel="seconds", title=title)
         axes.invert_xaxis()
@@ -72,7 +73,7 @@ def agreement_figure(results: Results, _: Styles) -> Plot | None:
     for _key, rows in frame.groupby(PROBLEM):
         for (a, first), (b, second) in itertools.permutations(zip(rows.method, rows.sketch, strict=True), 2):
             if methods.index(a) > methods.index(b):
-                worst.loc[a, b] = np.fmax(worst.loc[a, b], max(np.linalg.norm(np.subtract(first, second)), _SMALLEST))
+                worst.loc[a, b] = np.fmax(worst.loc[a, b], max(math.dist(first, second), _SMALLEST))
     worst = worst.iloc[1:, :-1]
     if worst.isna().all(axis=None):
         return None

@@ -48,7 +48,7 @@ class Results:
         frame = pd.DataFrame(attempts, columns=[*COLUMNS, "sketch"])
         frame[_MEASURES] = frame[_MEASURES].astype(float)
         for name in _TEXT:
-            frame[name] = frame[name].fillna("").astype(str)
+            frame[name] = frame[name].astype(object).fillna("").astype(str)
         varying = [
             name for name in ("family", "states", "loss") if frame.loc[frame.family != "file", name].nunique() > 1
         ]

@@ -47,8 +47,8 @@ class Styles:
     def colour(self, name: str) -> str:
         return self._styles[name][0]
 
-    def line(self, name: str) -> dict[str, Any]:
-        return {"color": self.colour(name), "marker": self._styles[name][1], "markersize": 5.5, "markeredgewidth": 0}
+    def line(self, name: str, size: float = 5.5) -> dict[str, Any]:
+        return {"color": self.colour(name), "marker": self._styles[name][1], "markersize": size, "markeredgewidth": 0}
 
     def add_legend(self, figure: Figure, *others: tuple[str, dict[str, Any]]) -> None:
         entries = [*((name, self.line(name)) for name in self._styles), *others]

@@ -93,13 +93,13 @@ def _draw_winner(axes: Axes, x: int, y: int, cell: pd.DataFrame, styles: Styles)
     colour = styles.colour(medians.index[0]) if len(medians) else GREY
     axes.add_patch(Rectangle((x - 0.48, y - 0.47), 0.96, 0.94, color=colour, alpha=0.22, linewidth=0))
     if len(medians):
-        axes.plot(x - 0.27, y + 0.14, **styles.line(medians.index[0]) | {"markersize": 8})
+        axes.plot(x - 0.27, y + 0.14, **styles.line(medians.index[0], 8))
     lead = f"{medians.iloc[1] / medians.iloc[0]:.1f}×" if len(medians) > 1 else "only" if len(medians) else "none"
     axes.text(x - 0.1, y + 0.14, lead, va="center")
     if failed:
         axes.text(x - 0.42, y - 0.25, "✗", va="center", fontsize=8)
     for offset, method in zip(np.arange(len(failed)) * min(0.14, 0.65 / max(1, len(failed))), failed, strict=True):
-        axes.plot(x - 0.2 + offset, y - 0.25, **styles.line(method) | {"markersize": 4.5})
+        axes.plot(x - 0.2 + offset, y - 0.25, **styles.line(method, 4.5))
 
 
 def _draw_sweep(axes: Axes, rows: pd.DataFrame, axis: str, measure: str, styles: Styles) -> None:

@@ -3,21 +3,22 @@
 import ast
 import itertools
 import json
-import math
 from pathlib import Path
 from typing import Any
 
+from gradmethods.methods.base import SLACK
 from gradmethods.study.cases import Attempt, Case, Instance
 from gradmethods.study.rows import Row, Status
 
 STATES, BASE_SIZE, BASE_STRENGTH, TOLERANCE = 5, 32, 1.0, 1e-6
 
 _COLUMNS = {
-    "time_gradient": "seconds",
-    "time_repeated_gradient": "repeat_seconds",
-    "track_peak_memory": "peak_bytes",
-    "track_error": "error",
-    "track_iterations": "iterations",
+    ("Gradient", "time_gradient"): "seconds",
+    ("Repeat", "time_gradient"): "repeat_seconds",
+    ("Accuracy", "track_peak_memory"): "peak_bytes",
+    ("Accuracy", "track_error"): "error",
+    ("Accuracy", "track_iterations"): "iterations",
+    ("Status", "track_failed"): "failed",
 }
 
 
@@ -45,22 +46,22 @@ def _rows_of(run: dict[str, Any]) -> list[Row]:
     rows: dict[Attempt, Row] = {}
     for name, stored in run["results"].items():
         *_, suite, benchmark = name.split(".")
-        axis = {"GradientBySize": "size", "GradientByStrength": "strength"}.get(suite)
+        kind, _, axis = suite.partition("By")
         result = dict(zip(run["result_columns"], stored, strict=False))
-        if axis is None or benchmark not in _COLUMNS:
+        if (kind, benchmark) not in _COLUMNS:
             continue
         cells = list(itertools.product(*result["params"]))
         for cell, value in zip(cells, result["result"] or [None] * len(cells), strict=True):
             position, inference, method = map(ast.literal_eval, cell)
-            attempt = Attempt(asv_case(inference, **{axis: position}), method, TOLERANCE)
-            rows.setdefault(attempt, attempt.columns() | machine)[_COLUMNS[benchmark]] = value
-    return [row | _status(row["seconds"]) for row in rows.values() if "seconds" in row]
+            attempt = Attempt(asv_case(inference, **{axis.lower(): position}), method, TOLERANCE)
+            if value == value:  # NaN is a cell that was skipped, or not selected; None is one that failed
+                rows.setdefault(attempt, attempt.columns() | machine)[_COLUMNS[kind, benchmark]] = value
+    return [row | _status(row) for row in rows.values() if "seconds" in row or row.get("failed")]
 
 
-def _status(seconds: float | None) -> Row:
-    """asv stores a failure as null and a skip as NaN, and keeps the reason for neither."""
-    if seconds is None:
-        return {"status": Status.CRASHED, "reason": "the benchmark failed or timed out under asv"}
-    if math.isnan(seconds):
-        return {"status": Status.DECLINED, "reason": "skipped under asv, whose log has the reason"}
+def _status(row: Row) -> Row:
+    if (row.get("error") or 0) > SLACK * TOLERANCE:
+        return {"status": Status.INACCURATE, "reason": "its error is over the contract's limit"}
+    if row.get("failed") or row["seconds"] is None:
+        return {"status": Status.ERROR, "reason": "it failed under asv, whose log has the reason"}
     return {"status": Status.OK}

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gradmethods.arrays import require_count, require_non_negative, require_tolerance
+from gradmethods.arrays import require_choice, require_count, require_non_negative, require_tolerance
 from gradmethods.formats.read import evidence_beside
 from gradmethods.inference.gibbs import Gibbs
 from gradmethods.inference.registry import make_inference
 from gradmethods.methods.registry import CONTENDERS, make_method, source_file
+from gradmethods.model.graph import require_grid_within_limit
 from gradmethods.specs import look_up, parse_spec
 from gradmethods.study.cases import FAMILIES, LOSS_NAMES, Attempt, Case, Instance
 from gradmethods.study.extras import EXTRAS
@@ -59,6 +60,7 @@ class Config:
                 value = tuple(dict.fromkeys(_checked(field.name, item) for item in items))
             values[field.name] = value if isinstance(field.default, tuple) else _checked(field.name, value)
         config = cls(**values)
+        require_grid_within_limit(max(config.sizes), max(config.sizes), max(config.states))
         if config.evidence not in (None, "none") and len(config.models) != 1:
             raise ValueError("an evidence file goes with exactly one model")
         if next(itertools.islice(config.attempts(), MAX_ATTEMPTS, None), None):
@@ -146,8 +148,11 @@ def _checked(name: str, value: Any) -> Any:
         if not value and name != "strengths":
             raise ValueError(f"{name} must be above 0")
         return float(value)
-    if not isinstance(value, bool if name == "cross" else str):
-        raise ValueError(f"{name} must be {'true or false' if name == 'cross' else 'text'}, not {value!r}")
+    if name == "cross":
+        require_choice(name, value, (True, False))
+        return value
+    if not isinstance(value, str):
+        raise ValueError(f"{name} must be text, not {value!r}")
     if name == "methods":
         make_method(value)
     elif name == "entropies" and isinstance(make_inference(value), Gibbs):

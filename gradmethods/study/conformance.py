@@ -13,7 +13,6 @@ from gradmethods.errors import NotApplicableError
 from gradmethods.inference.base import Inference, Solution
 from gradmethods.inference.infer import infer
 from gradmethods.inference.reweighted import Bethe, ReweightedSolution, TreeReweighted
-from gradmethods.linalg.vectors import norm
 from gradmethods.methods.base import SLACK, GradientMethod
 from gradmethods.model.generators import random_factor_graph, random_grid, random_model
 from gradmethods.model.graph import FactorGraph
@@ -61,7 +60,7 @@ class Check:
         except Exception as error:
             return Outcome(self.name, tol, Result.FAILED, f"{type(error).__name__}: {error}")
         fault = _fault(values, truth, solution, g, tol) or ("" if np.array_equal(given, g) else "it changed g")
-        error_achieved = relative_error(values, truth, norm(solution.marginals * g), tol)
+        error_achieved = relative_error(values, truth, solution, g, tol)
         return Outcome(
             self.name, tol, Result.FAILED if fault else Result.PASSED, fault or f"error {error_achieved:.1e}"
         )
@@ -86,7 +85,7 @@ def _fault(values: Floats, truth: Floats, solution: Solution, g: Floats, tol: fl
         return "the gradient is not finite"
     if values[solution.model.theta == -np.inf].any():
         return "the gradient is not exactly 0 at impossible entries"
-    error = relative_error(values, truth, norm(solution.marginals * g), tol)
+    error = relative_error(values, truth, solution, g, tol)
     return f"error {error:.1e}, over the {SLACK * tol:.0e} allowed" if error > SLACK * tol else ""
 
 

@@ -70,7 +70,7 @@ def evaluate(crf: CRF, images: Images, losses: Sequence[str]) -> Row:
                 values.append(loss(model.graph, solution.marginals, labels)[0])
             except ImpossibleLabelError:
                 values.append(np.inf)
-        return [np.count_nonzero(model.graph.variables_view(solution.marginals).argmax(axis=1) != labels), *values]
+        return [float(np.sum(model.graph.variables_view(solution.marginals).argmax(axis=1) != labels)), *values]
 
     sums = np.sum(thread_map(totals, range(len(images.true))), axis=0)
     return dict(zip(("error", *losses), (sums / sum(y.size for y in images.true)).tolist(), strict=True))

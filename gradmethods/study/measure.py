@@ -63,7 +63,6 @@ class Referee:
         solution = bench.solution = inference.result
         on_run()
         self._reference = find_reference(solution, bench.g, tightest)
-        self._scale = norm(solution.marginals * bench.g)
         on_run()
         self._columns = {
             "variables": bench.model.graph.n_variables,
@@ -111,7 +110,7 @@ class Referee:
             return {"status": Status.INACCURATE, "reason": "the gradient is not finite"}
         if reference is None:
             return {"status": Status.UNVERIFIED, "reason": "no two independent methods gave a reference"}
-        error = relative_error(values, reference.values, self._scale, tol)
+        error = relative_error(values, reference.values, self._bench.solution, self._bench.g, tol)
         row = {"error": error, "sketch": _sketch(combine(1, values, -1, reference.values), norm(reference.values))}
         if error > SLACK * tol + reference.disagreement:
             return row | {"status": Status.INACCURATE, "reason": f"its error is over {SLACK:g} times the tolerance"}

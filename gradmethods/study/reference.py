@@ -9,7 +9,7 @@ from gradmethods.errors import ConvergenceError, GradMethodsError
 from gradmethods.inference.base import Solution
 from gradmethods.inference.exact import Exact
 from gradmethods.linalg.vectors import combine, norm
-from gradmethods.methods.base import ROUNDING_FLOOR, SLACK
+from gradmethods.methods.base import Accuracy
 from gradmethods.methods.registry import make_method
 
 _TIGHTEST = 1e-11
@@ -18,10 +18,10 @@ _WITNESSES = (("backbp", "adjoint"), ("symmlq", "linear"), ("cholesky", "linear"
 _EXACT_WITNESSES = (("perturbation[sides=4]", "four sides"), ("perturbation[sides=2]", "two sides"))
 
 
-def relative_error(values: Floats, truth: Floats, scale: float, tol: float) -> float:
-    """The 2-norm error as the contract counts it: over ‖truth‖, or over the floor for a loss with ‖μ·g‖ = `scale`."""
-    distance = norm(combine(1, values, -1, truth))
-    return distance and distance / max(norm(truth), ROUNDING_FLOOR * scale / (SLACK * tol), 1e-300)
+def relative_error(values: Floats, truth: Floats, solution: Solution, g: Floats, tol: float) -> float:
+    """The 2-norm error as the contract counts it: over ‖truth‖, or over the floor if that is all but zero."""
+    accuracy = Accuracy.of(tol, solution, norm(solution.marginals * g))
+    return accuracy.relative(norm(combine(1, values, -1, truth)), norm(truth))
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,14 @@ class Reference:
 
 def find_reference(solution: Solution, g: Floats, tol: float) -> Reference | None:
     """The closest pair of independent gradients, found at a thousandth of `tol` where a method can go that far."""
-    scale, found, best = norm(solution.marginals * g), [], None
+    found: list[tuple[str, str, Floats]] = []
+    best = None
     for spec, principle in _EXACT_WITNESSES if isinstance(solution.inference, Exact) else _WITNESSES:
         values = _tightest_gradient(spec, solution, g, tol)
         if values is None:
             continue
         for other_spec, other_principle, other in found:
-            gap = relative_error(values, other, scale, tol) if other_principle != principle else math.inf
+            gap = relative_error(values, other, solution, g, tol) if other_principle != principle else math.inf
             if gap < (best.disagreement if best else math.inf):
                 best = Reference(other, f"{other_spec} and {spec}", gap)
         if best and best.disagreement <= max(tol / 30, 10 * _TIGHTEST):

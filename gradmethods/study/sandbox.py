@@ -105,7 +105,7 @@ class Sandbox:
             try:
                 kind, payload = self._messages.get(timeout=_POLL)
             except queue.Empty:
-                kind = payload = None
+                kind, payload = "silence", None
             now = time.monotonic()
             if kind == "answer":
                 return dict(payload)

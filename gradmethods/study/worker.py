@@ -67,7 +67,7 @@ def main() -> None:
         try:
             if kind == "case":
                 referee = None  # free the last case first
-                referee = Referee(*arguments, on_run=channel.on_run)
+                referee = Referee(arguments[0], arguments[1], channel.on_run)
                 answer = referee.columns
             elif kind == "extra":
                 answer = {"points": EXTRAS[arguments[0]](channel.on_run)}

@@ -1,0 +1,47 @@
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Options for `gradmethods compare`, as in: make compare ARGS="--preset paper" OUT=out/paper
+ARGS ?=
+OUT ?= out/compare
+# The commits and the cells that asv runs. BENCH=. is the whole suite.
+COMMITS ?= 5
+BASE ?= main
+BENCH ?= BySize.*\((8|32),
+
+.PHONY: compare test lint setup dashboard dashboard-html regress
+
+compare: $(VENV)/.core
+	$(BIN)/gradmethods compare --out "$(OUT)" $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -n auto --maxprocesses 4
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+setup: $(VENV)/.dev
+
+dashboard: dashboard-html
+	$(BIN)/asv preview
+
+dashboard-html: $(HOME)/.asv-machine.json | $(VENV)/.dev
+	git rev-list --first-parent -n $(COMMITS) $(BASE) > $(VENV)/commits
+	@# asv exits with 2 where a benchmark fails, as on a commit older than the suite; the rest is still published.
+	$(BIN)/asv run HASHFILE:$(VENV)/commits --skip-existing-commits --bench '$(BENCH)' || test $$? = 2
+	$(BIN)/asv publish
+
+regress: $(HOME)/.asv-machine.json | $(VENV)/.dev
+	$(BIN)/asv continuous --factor 1.5 --no-interleave-rounds --bench '$(BENCH)' $(BASE) HEAD
+
+$(HOME)/.asv-machine.json: | $(VENV)/.dev
+	$(BIN)/asv machine --yes
+
+$(VENV)/.core: pyproject.toml
+	sh tools/setup.sh $(VENV)
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.core
+	$(BIN)/pip install --quiet --editable '.[dev,dask]'
+	touch $@

@@ -1,0 +1,1 @@
+"""The asv suite. The scripts in `scripts/` run by themselves."""
