@@ -13,7 +13,7 @@ from gradmethods.inference.base import Inference, Solution
 from gradmethods.inference.infer import infer
 from gradmethods.linalg.vectors import combine
 from gradmethods.methods.auto import Auto
-from gradmethods.methods.base import GradientMethod
+from gradmethods.methods.base import ACCEPTED, GradientMethod
 from gradmethods.model.graph import FactorGraph
 from gradmethods.model.model import Model
 
@@ -44,7 +44,7 @@ class Layer:
         if not shape or shape[-1] != graph.size:
             raise InvalidModelError(f"theta has shape {tuple(shape)}, but its last axis must be {graph.size} long")
         method = method or Auto()
-        return cls(graph, inference, method, method.tol if tol is None else tol)
+        return cls(graph, inference, method, min(ACCEPTED * method.tol, 0.5) if tol is None else tol)
 
     def solve(self, theta: Array) -> list[Solution]:
         rows = theta.reshape(-1, self.graph.size)

@@ -32,7 +32,7 @@ def marginals(
 ) -> jax.Array:
     """The marginals for θ of shape (..., `graph.size`), by default under `Bethe()`.
 
-    `method`, by default `Auto()`, is the backward pass. `tol` is that of inference, by default the method's.
+    `method`, by default `Auto()`, is the backward pass. `tol` is that of inference, by default what the method needs.
     """
     return _apply(Layer.of(graph, np.shape(theta), inference, method, tol), theta, is_marginals=True)
 

@@ -25,7 +25,7 @@ def marginals(
 ) -> Tensor:
     """The marginals for θ of shape (..., `graph.size`), by default under `Bethe()`.
 
-    `method`, by default `Auto()`, is the backward pass. `tol` is that of inference, by default the method's.
+    `method`, by default `Auto()`, is the backward pass. `tol` is that of inference, by default what the method needs.
     """
     return _apply(Layer.of(graph, theta.shape, inference, method, tol), theta, is_marginals=True)
 

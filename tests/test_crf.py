@@ -83,7 +83,7 @@ def test_em_and_lbfgs_agree_with_missing_labels():
 
 @pytest.mark.parametrize("inference", [gm.Bethe(), gm.MeanField()], ids=repr)
 def test_other_inference_fits(inference):
-    assert gm.CRF("quadratic", inference=inference, ridge=3e-2).fit(X, Y).score(X, Y) > 0.85
+    assert gm.CRF("quadratic", inference=inference, ridge=0.3).fit(X, Y).score(X, Y) > 0.85
 
 
 def test_scikit_learn_conventions(fitted):

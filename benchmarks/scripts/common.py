@@ -16,8 +16,11 @@ def node_loss(graph, seed=1):
 
 
 def theta_to_gradient(graph, theta, g, method):
-    """The whole job. Only what depends on the graph alone carries over between calls."""
-    return method.gradient(gm.infer(gm.Model(graph, theta), gm.Bethe(), method.tol), g).values
+    """The whole job. Only what depends on the graph alone carries over between calls.
+
+    A method takes a solution within three times its own tolerance as it is, so that is what inference is asked for.
+    """
+    return method.gradient(gm.infer(gm.Model(graph, theta), gm.Bethe(), 3 * method.tol), g).values
 
 
 def relative_error(values, truth):

@@ -56,7 +56,7 @@ def overhead():
 
 
 def unrolled(logits, horizontal, vertical, iterations):
-    """Parallel BP as a PyTorch user would tune it: on probabilities, and with plain matrix products for shared tables."""
+    """Parallel BP as a PyTorch user would tune it: on probabilities, with matrix products for shared tables."""
     pad, unary, tables = torch.nn.functional.pad, logits[0].permute(1, 2, 0).exp(), (horizontal.exp(), vertical.exp())
     inbox = [torch.ones_like(unary)] * 4  # from the left, the right, above and below
 

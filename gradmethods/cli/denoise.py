@@ -62,9 +62,7 @@ def denoise(options: argparse.Namespace) -> int:
             for part, images in (("test", test), ("train", train)):
                 row |= {f"{part}_{name}": value for name, value in evaluate(crf, images, losses).items()}
             rows.append(row)
-            note(
-                f"{loss} with {method}: {duration(seconds)}, {crf.n_iter_} iterations, test error {row['test_error']:.4f}"
-            )
+            note(f"{loss} with {method}: {duration(seconds)}, test error {row['test_error']:.4f}")
             if loss not in pictures:
                 pictures[loss] = [each[..., 1] for each in crf.predict_proba(test.noisy[:_PICTURES])]
                 crf.save(options.out / "models" / f"{loss}.npz")

@@ -167,10 +167,8 @@ class Newton:
                 point = self._line_search(point, *step)
             point = envelope.relax(point.reference, point.cavities)
         if point.value >= bar and point.inconsistency > _STAGE_TOLERANCE and not has_consistent_marginals(self._model):
-            entry = node_entries(self._graph)[np.argmax(point.mismatch)]
-            raise InvalidModelError(
-                f"the model is contradictory: no marginals meet the hard zeros around {self._graph.describe_entry(entry)}"
-            )
+            place = self._graph.describe_entry(node_entries(self._graph)[np.argmax(point.mismatch)])
+            raise InvalidModelError(f"the model is contradictory: no marginals meet the hard zeros around {place}")
         return point
 
     def _line_search(self, point: Point, beliefs_step: Floats, cavities_step: Floats) -> Point:

@@ -40,7 +40,7 @@ def whitening(examples: Sequence[Features], labels: int) -> Floats:
     for kind, width in (("nodes", labels), ("edges", labels**2)):
         arrays = [getattr(example, kind) for example in examples]
         count = max(1, sum(map(len, arrays)))
-        mean = sum(array.sum(axis=0) for array in arrays) / count
+        mean = np.sum([array.sum(axis=0) for array in arrays], axis=0) / count
         spread = np.sqrt(sum(((array - mean) ** 2).sum(axis=0) for array in arrays) / count)
         scale = 1 / np.where(spread > 1e-12 * np.abs(mean), spread, np.maximum(np.abs(mean), 1.0))
         block = scipy.sparse.lil_array((len(mean) + 1,) * 2)
@@ -117,7 +117,7 @@ class _Search:
             value, gradient = self._function(self.weights(y))
         except TOO_EXTREME:
             # Report a parabola through the best point that sends the line search a fifth as far.
-            descent = abs(self._slope @ step)
+            descent = abs(float(self._slope @ step))
             return self.lowest + 1.5 * descent, 4 * descent * step / (step @ step)
         if value < self.lowest:
             self._keep(y, value, gradient)

@@ -18,10 +18,9 @@ from gradmethods.specs import options_of
 
 FORMAT, VERSION = "gradmethods-crf", 1
 
-_LOSSES: tuple[type, ...] = losses.Likelihood, losses.Quadratic, losses.SmoothedError, losses.Surrogate
-_KNOWN: dict[str, Any] = {
-    kind.__name__: kind for kind in (*INFERENCES.values(), *BUILT_IN.values(), SampleCovariance, *_LOSSES)
-}
+_LOSSES = losses.Likelihood, losses.Quadratic, losses.SmoothedError, losses.Surrogate
+_KINDS: list[Any] = [*INFERENCES.values(), *BUILT_IN.values(), SampleCovariance, *_LOSSES]
+_KNOWN = {kind.__name__: kind for kind in _KINDS}
 
 
 def encode(value: Any) -> Any:

@@ -21,7 +21,9 @@ SLACK = 10.0
 ROUNDING_FLOOR = 1e-11
 """A gradient that is all but zero may instead be off by this much of ‖μ·g‖, times `Model.magnitude`."""
 
-_ACCEPTED = 3.0  # estimates up to this multiple of tol pass, which leaves the rest of the slack for their own error
+ACCEPTED = 3.0
+"""Error estimates up to this multiple of `tol` pass, which leaves the rest of the slack for their own error."""
+
 _TIGHTEST_INFERENCE = 1e-14
 
 ROUNDING_RESIDUAL = 1e-9
@@ -89,10 +91,10 @@ class GradientMethod(abc.ABC):
         if not isinstance(solution, Solution):
             raise TypeError(f"gradient needs the Solution that infer returns, not {type(solution).__name__}")
         g, scale = _checked(solution, loss_gradient)
-        if solution.error > _ACCEPTED * self.tol:
+        if solution.error > ACCEPTED * self.tol:
             solution = tighten(solution, self.tol)
         gradient = self.compute(solution, g)
-        if solution.error * gradient.sensitivity > _ACCEPTED * self.tol:
+        if solution.error * gradient.sensitivity > ACCEPTED * self.tol:
             solution = tighten(solution, self.tol / gradient.sensitivity)
             again = self.compute(solution, g)
             gradient = dataclasses.replace(again, work=gradient.work + again.work)
@@ -128,7 +130,7 @@ class Accuracy:
         return max(self.tol * norm, ROUNDING_FLOOR / 1000 * self.scale)
 
     def allows(self, error: float, norm: float) -> bool:
-        return error <= _ACCEPTED * max(self.tol * norm, ROUNDING_FLOOR / SLACK * self.scale) < math.inf
+        return error <= ACCEPTED * max(self.tol * norm, ROUNDING_FLOOR / SLACK * self.scale) < math.inf
 
     def relative(self, error: float, norm: float) -> float:
         """`error` over the gradient's norm; or over the norm at which the floor takes over from `tol`."""

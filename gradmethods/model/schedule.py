@@ -1,10 +1,10 @@
 """The order in which one sweep visits the factors. It depends on the graph alone.
 
-A sweep first runs inwards along the branches that hang off the graph, then over the loopy core, then outwards
-again, so a forest takes one sweep. The variables are cut into parts, for threads. Round 0 of the core has the
-factors inside each part, and round d those between parts p and p xor d, so no two groups of a round share a variable.
-Factors over more than two parts come last. Inside a group, factors go tile by tile to stay in cache. Inside a tile they go by shape and then
-by colour, so that successive updates can share SIMD lanes and do not wait for each other.
+A sweep first runs inwards along the branches that hang off the graph, then over the loopy core, then outwards again,
+so a forest takes one sweep. The variables are cut into parts, for threads. Round 0 of the core has the factors inside
+each part, and round d those between parts p and p xor d, so no two groups of a round share a variable. Factors over
+more than two parts come last. Inside a group, factors go tile by tile to stay in cache. Inside a tile they go by shape
+and then by colour, so that successive updates can share SIMD lanes and do not wait for each other.
 """
 
 import itertools

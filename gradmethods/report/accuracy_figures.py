@@ -102,7 +102,7 @@ def step_figure(results: Results, _: Styles) -> Plot | None:
     _draw_named_lines(axes, frame, "step")
     axes.set(xscale="log", xlabel="step (largest change in θ)")
     caption = (
-        "A bare difference quotient on a 16×16, 5-state grid under Bethe, with inference run to rounding. Rounding rules "
+        "A bare difference quotient on a 16×16, 5-state grid under Bethe, with inference run out. Rounding rules "
         "on the left and truncation on the right. Bands span three seeds."
     )
     return Plot("steps", "Perturbation error against step size", caption, figure)

@@ -32,7 +32,7 @@ def time_figure(results: Results, styles: Styles) -> Plot | None:
             _list_exponents(axes, rows[rows.status == Status.OK], styles)
     styles.add_legend(figure, ("inference alone", _INFERENCE_LINE))
     caption = (
-        f"Time for one gradient at tol = {results.tol:g}: medians, with bands that span the seeds. Attempts that failed "
+        f"Time for one gradient at tol = {results.tol:g}: medians, with bands that span the seeds. Failures "
         "have no point. p is the fitted exponent in time ∝ variablesᵖ, over each method's three largest sizes."
     )
     return Plot("time", "Time against size and strength", caption, figure)

@@ -109,7 +109,8 @@ class Config:
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {"sizes": [8, 32, 128, 512], "strengths": [0.5, 1, 2, 4], "time_limit": 60, "memory_limit": 12},
     "accuracy": {
-        "sizes": [8, 16, 32, 64],
+        "sizes": [8, 24, 64],
+        "methods": CONTENDERS[:4],
         "strengths": [0.5, 1, 2, 4],
         "cross": True,
         "tolerances": [1e-2, 1e-4, 1e-6, 1e-8],
