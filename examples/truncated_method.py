@@ -16,7 +16,7 @@ class Truncated(gm.GradientMethod):
     """One-sided differences, with the rerun cut short whatever `tol` asks for."""
 
     step: float = 1e-4
-    looseness: float = 0.3
+    looseness: float = 0.01
     """The rerun stops once its error is this share of the step."""
 
     def compute(self, solution, g):

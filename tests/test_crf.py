@@ -81,9 +81,24 @@ def test_em_and_lbfgs_agree_with_missing_labels():
     assert em.loss_ == pytest.approx(direct.loss_, abs=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:the fit did not converge")  # their losses jump where a maximum vanishes
 @pytest.mark.parametrize("inference", [gm.Bethe(), gm.MeanField()], ids=repr)
 def test_other_inference_fits(inference):
-    assert gm.CRF("quadratic", inference=inference, ridge=0.3).fit(X, Y).score(X, Y) > 0.85
+    crf = gm.CRF("quadratic", inference=inference, ridge=0.3).fit(X, Y)
+    assert crf.score(X, Y) > 0.85
+
+
+def test_messages_stay_warm_between_nearby_steps():
+    starts = []
+
+    class Watched(gm.TreeReweighted):
+        def solve(self, model, tol, start=None):
+            starts.append(start)
+            return super().solve(model, tol, start)
+
+    gm.CRF(inference=Watched(), ridge=1e-2).fit(X[:1], Y[:1])
+    assert starts[0] is None
+    assert all(starts[-3:])
 
 
 def test_scikit_learn_conventions(fitted):

@@ -199,6 +199,14 @@ def test_a_saddle_is_diagnosed(method):
         method().gradient(saddle, random_g(saddle.model))
 
 
+def test_tightening_does_not_slide_off_a_saddle_unnoticed():
+    graph = gm.FactorGraph.grid(5, 5, 2)
+    nearly_uniform = gm.infer(ising(graph, 0.0, 1e-9)).marginals
+    claimed = gm.Solution(ising(graph, 1.0, 1e-9), gm.Bethe(), nearly_uniform, 0.0, error=1e-5)
+    with pytest.raises(gm.NotAMaximumError, match="moved a marginal"):
+        gm.Perturbation().gradient(claimed, random_g(claimed.model))
+
+
 PUBLIC = [
     *("Grids_12.uai", "ObjectDetection_74.uai", "Pedigree_12.uai", "Promedus_24.uai", "Segmentation_11.uai"),
     *(

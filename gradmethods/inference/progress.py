@@ -8,7 +8,7 @@ from gradmethods.arrays import EPSILON
 _ROUNDING = 16 * EPSILON
 _NEAR_ROUNDING = 1e-12
 _ROUNDING_PATIENCE = 12
-_EARLY = 8
+_EARLY = 8  # iterations before which a known rate counts for more than the one seen
 _TRANSIENT = 1e-4  # until the change is down by this much, a slow mode may hide behind the fast ones
 _MIN_RATE = 0.3  # a few sweeps can look faster than the iteration is
 
@@ -76,5 +76,5 @@ class Progress:
         if self.error <= tol and is_telling:
             return Verdict.CONVERGED
         if change < _NEAR_ROUNDING and waited >= _ROUNDING_PATIENCE + 1 / max(1 - self.rate, 0.01):
-            return Verdict.ROUNDED
+            return Verdict.ROUNDED if self.rate < 1 else Verdict.STALLED
         return Verdict.STALLED if waited > self._patience or not change < math.inf else Verdict.RUNNING

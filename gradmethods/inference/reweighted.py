@@ -15,12 +15,14 @@ from gradmethods.errors import ConvergenceError, NotApplicableError
 from gradmethods.inference import messages as message_algebra
 from gradmethods.inference.base import Inference, Solution
 from gradmethods.inference.progress import Verdict
-from gradmethods.inference.sweeps import RESCUE_DAMPING, Sweeper, default_patience
+from gradmethods.inference.sweeps import RESCUE_DAMPING, Sweeper, default_patience, may_have_saddles
 from gradmethods.model.counting import CountingNumbers, spanning_forest_counting, uniform_counting
 from gradmethods.model.graph import FactorGraph
 from gradmethods.model.model import Model
 
 Algorithm: TypeAlias = Literal["auto", "sweeps", "newton"]
+
+_FAR = 1e-4
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,9 @@ class ReweightedSolution(Solution):
         iterations: int,
         algorithms: tuple[str, ...],
     ) -> None:
-        work = {"iterations": iterations, "algorithms": algorithms}
-        super().__init__(model, inference, run.marginals, math.nan, error=run.error, **work)  # type: ignore[arg-type]
+        super().__init__(
+            model, inference, run.marginals, math.nan, error=run.error, iterations=iterations, algorithms=algorithms
+        )
         self.counting = counting
         self.rate = run.rate
         """The factor by which the last sweeps shrank the error; 1 where Newton's method finished the job."""
@@ -151,6 +154,9 @@ class _Escalation:
         converged = newton.run(self._tol, messages)
         self._iterations += newton.iterations
         self._algorithms += ("newton",)
+        is_lost = not converged and newton.error > _FAR and messages is not None and self._budget > 0
+        if is_lost and not may_have_saddles(self._model.graph, self._counting):
+            return self.by_newton(None)  # the warm start was too far off, and there is no branch to lose
         if not converged:
             raise self._failure(newton.error, is_rounded=self._budget > 0)
         return self._solution(Run(*newton.finish(), True, newton.error, 1.0))

@@ -15,6 +15,9 @@ from gradmethods.methods.base import GradientMethod
 from gradmethods.model.graph import FactorGraph
 from gradmethods.model.model import Model
 
+_NEARBY = 0.2
+"""A warm start from further off in θ saves little, and may carry over a maximum that a cold start would not find."""
+
 
 class Objective:
     """The loss of `labels` as a function of θ on `graph`. Call it with θ for the value and the gradient."""
@@ -69,8 +72,11 @@ class Objective:
         return solution.marginals, solution.log_partition - _energy(model, solution.marginals)
 
     def _infer(self, role: str, model: Model) -> Solution:
+        start = self._warm.get(role)
+        if start and _distance(start.model, model) > _NEARBY:
+            start = None
         try:
-            solution = infer(model, self._inference, self._tol, self._warm.get(role))
+            solution = infer(model, self._inference, self._tol, start)
         except ConvergenceError:
             self._warm.pop(role, None)
             raise
@@ -78,6 +84,11 @@ class Objective:
         if len(solution.algorithms) <= 1:
             self._warm[role] = solution
         return solution
+
+
+def _distance(first: Model, second: Model) -> float:
+    with np.errstate(invalid="ignore"):  # where both are −inf the difference is NaN, which fmax passes over
+        return float(np.fmax.reduce(np.abs(first.theta - second.theta), initial=0.0))
 
 
 def _energy(model: Model, marginals: Floats) -> float:

@@ -118,11 +118,10 @@ def factorise_ldl(matrix: scipy.sparse.csc_matrix) -> Solve | None:
     return solve
 
 
-def factorise_lu(matrix: scipy.sparse.csc_matrix) -> Solve | None:
-    """SuperLU with threshold pivoting, which keeps to the diagonal where it can. None where singular."""
+def factorise_lu(matrix: scipy.sparse.csc_matrix, threshold: float) -> Solve | None:
+    """SuperLU, which leaves the diagonal where that is under `threshold` times its column. None where singular."""
     try:
-        lu = scipy.sparse.linalg.splu(matrix, "NATURAL", diag_pivot_thresh=1e-3, options={"SymmetricMode": True})
+        solve: Solve = scipy.sparse.linalg.splu(matrix, "NATURAL", threshold, options={"SymmetricMode": True}).solve
     except RuntimeError:
         return None
-    solve: Solve = lu.solve
     return solve

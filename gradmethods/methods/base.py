@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gradmethods.arrays import Floats, float_vector, frozen, require_tolerance
-from gradmethods.errors import ConvergenceError, NotApplicableError
+from gradmethods.errors import ConvergenceError, NotAMaximumError, NotApplicableError
 from gradmethods.inference.base import Solution
 from gradmethods.inference.reweighted import ReweightedSolution
 from gradmethods.linalg.vectors import dot
@@ -143,13 +143,21 @@ class Accuracy:
 
 
 def tighten(solution: Solution, tol: float) -> Solution:
-    """The solution within `tol`, or as near to that as rounding lets its inference come."""
+    """The solution within `tol`, or as near to that as rounding lets its inference come, on the same branch."""
     try:
-        return solution.tightened(max(tol, _TIGHTEST_INFERENCE))
+        tighter = solution.tightened(max(tol, _TIGHTEST_INFERENCE))
     except ConvergenceError as error:
         if error.residual > ROUNDING_RESIDUAL:
             raise
         return tighten(solution, 3 * max(error.residual, tol, _TIGHTEST_INFERENCE))
+    nodes = slice(solution.model.graph.node_size)
+    moved = np.abs(tighter.marginals[nodes] - solution.marginals[nodes]).max(initial=0.0)
+    if moved > max(1e3 * solution.error, 1e-2):
+        raise NotAMaximumError(
+            f"the solution is no stable maximum: tightening it moved a marginal by {moved:.2g}. Infer again with a "
+            "smaller tol, and without a warm start"
+        )
+    return tighter
 
 
 def support_of(solution: Solution, g: Floats) -> Floats:

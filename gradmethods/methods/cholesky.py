@@ -1,5 +1,6 @@
 """A sparse direct solve of the Lagrangian system."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
@@ -8,7 +9,8 @@ import numpy as np
 
 from gradmethods.arrays import require_choice
 from gradmethods.inference.base import Solution
-from gradmethods.methods.linear import Answer, LinearMethod, Solver
+from gradmethods.methods.linear import LinearMethod
+from gradmethods.methods.refinement import Answer, Solver
 
 if TYPE_CHECKING:
     from gradmethods.lagrangian.full import FullSystem
@@ -48,8 +50,10 @@ class Cholesky(LinearMethod):
         matrix, factoriser = system.matrix(), choose_factoriser(self.factoriser)
         if factoriser == "cholmod" and (solve := factorise_reordered(matrix, factorise_ldl, "cholmod")):
             yield _direct(solve, "cholmod ldl")
-        if solve := factorise_reordered(matrix, factorise_lu, "superlu"):
-            yield _direct(solve, "pivoted lu")
+        # Each pivot off the diagonal adds fill, and refinement makes up for small ones: so be strict only if need be.
+        for threshold in (1e-6, 1e-2):
+            if solve := factorise_reordered(matrix, functools.partial(factorise_lu, threshold=threshold), "superlu"):
+                yield _direct(solve, "pivoted lu")
 
 
 def _direct(solve: "Solve", algorithm: str) -> Solver:

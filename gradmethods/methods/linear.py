@@ -1,22 +1,20 @@
-"""What `Cholesky` and `Symmlq` share: iterative refinement of a Lagrangian system, judged by its true residual."""
+"""What `Cholesky` and `Symmlq` share: which Lagrangian systems to try, and the set-up that a solution keeps."""
 
 import abc
 import dataclasses
-import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal, TypeAlias, get_args
 
 import numpy as np
 
-from gradmethods.arrays import EPSILON, Floats, require_choice
-from gradmethods.errors import NotAMaximumError
+from gradmethods.arrays import Floats, require_choice
 from gradmethods.inference.base import Solution
 from gradmethods.inference.mean_field import MeanFieldSolution
-from gradmethods.linalg.vectors import combine, norm
 from gradmethods.methods.base import Accuracy, Gradient, GradientMethod, Work, require_messages, support_of, tighten
+from gradmethods.methods.refinement import Refinement, Solver
 from gradmethods.model.moments import covariance_with
 
 if TYPE_CHECKING:
@@ -25,30 +23,9 @@ if TYPE_CHECKING:
 
 System: TypeAlias = Literal["reduced", "full"]
 
-_MAX_REFINEMENTS = 50
 _FLOORS = (1e-20, 1e-150, 1e-13)
 """States below the floor leave the system. A log loss may need the second, and a maximum on the boundary the
 third, because states that are still on their way to 0 make M indefinite."""
-
-
-@dataclass(frozen=True)
-class Answer:
-    """One solve with the matrix."""
-
-    x: Floats
-    magnification: float = 3.0
-    """Roughly how much larger than its residual the error is."""
-    iterations: int = 0
-    is_indefinite: bool = False
-    is_capped: bool = False
-
-
-@dataclass(frozen=True)
-class Solver:
-    solve: Callable[[Floats, float], Answer]
-    """From a right-hand side and the relative tolerance that is enough."""
-    algorithm: str
-    factorisations: int = 0
 
 
 @dataclass(frozen=True)
@@ -74,7 +51,7 @@ class LinearMethod(GradientMethod):
 
     def compute(self, solution: Solution, g: Floats) -> Gradient:
         seeds, scale = covariance_with(solution.model.graph, solution.marginals, support_of(solution, g))
-        refinement = _Refinement(seeds, Accuracy.of(self.tol, solution, scale))
+        refinement = Refinement(seeds, Accuracy.of(self.tol, solution, scale))
         key = dataclasses.replace(self, tol=0.5)  # the set-up serves every tolerance
         if key in solution.memo and (gradient := refinement.run(*solution.memo[key])):
             return gradient
@@ -125,64 +102,3 @@ def _distinct_floors(nodes: Floats) -> Iterator[float]:
         if (dropped := np.count_nonzero(nodes <= floor)) not in seen:
             seen.add(dropped)
             yield floor
-
-
-class _Refinement:
-    """One loss gradient, tried on one solver after another. Keeps the work done and the best error reached."""
-
-    def __init__(self, seeds: Floats, accuracy: Accuracy) -> None:
-        self._seeds, self._accuracy = seeds, accuracy
-        self._best: tuple[float, float] | None = None
-        self.work, self.is_capped = Work(), False
-
-    def run(self, system: "LagrangianSystem", solver: Solver) -> Gradient | None:
-        accuracy, seed_size = self._accuracy, norm(self._seeds)
-        answers: list[Answer] = []
-        enough = accuracy.tol
-
-        def solve(right_side: Floats) -> Floats:
-            answers.append(solver.solve(right_side, min(max(enough, 1e-13), 1e-4)))
-            self.work += Work(krylov_iterations=answers[-1].iterations, refinements=1)
-            return answers[-1].x
-
-        previous, previous_error, result = None, math.inf, None
-        with np.errstate(all="ignore"):  # a near-zero pivot overflows, and the residual then rejects it
-            for estimate in itertools.islice(system.refinements(self._seeds, solve), _MAX_REFINEMENTS):
-                self.is_capped = answers[-1].is_capped
-                if answers[-1].is_indefinite:
-                    return None
-                size = estimate.size
-                if previous is not None:
-                    # The correction measures the error before it, which is at least the error that is left.
-                    error = max(10 * estimate.residual, norm(combine(1, estimate.values, -1, previous.values)))
-                elif system.is_shifted:
-                    error = estimate.residual * 1e4
-                else:
-                    error = estimate.residual * answers[0].magnification * max(1.0, size / (2 * seed_size or 1))
-                error += 4 * EPSILON * estimate.terms
-                if not error < math.inf:
-                    error = size = math.inf
-                if self._best is None or error < self._best[0]:
-                    self._best = error, min(size, 1e3 * seed_size)
-                if accuracy.allows(error, size):
-                    sensitivity = accuracy.relative(estimate.terms, size)
-                    result = estimate.values, accuracy.relative(error, size), sensitivity
-                    if previous is None or error <= accuracy.target(size):
-                        break
-                if self.is_capped or not error < 0.8 * previous_error:
-                    break
-                previous_error = math.inf if previous is None else error
-                previous, enough = estimate, accuracy.target(size) / (10 * estimate.residual or 1)
-                if len(answers) > 1:
-                    enough = 0.0  # rare states, which dominate the solver's own norm, are hiding the rest
-        return result and Gradient(result[0], result[1], self.work, solver.algorithm, result[2])
-
-    def failure(self, method: LinearMethod) -> Exception:
-        if self._best is None:
-            return NotAMaximumError(
-                f"{method!r} found the Hessian not negative definite: the solution is a stationary point but no "
-                "strict maximum, so the marginals have no derivative there. Infer again without a warm start, or "
-                "use TreeReweighted(), which has one maximum"
-            )
-        remedy = "the system is too ill-conditioned for float64: ask for a larger tol, or soften the couplings"
-        return self._accuracy.failure(method, *self._best, "raise max_iterations" if self.is_capped else remedy)

@@ -7,6 +7,7 @@ import importlib.util
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from gradmethods.methods.auto import Auto
 from gradmethods.methods.back_bp import BackBP
@@ -47,8 +48,7 @@ def method_class(name: str) -> type[GradientMethod]:
     if path := source_file(name):
         found = getattr(_load_file(path.resolve()), name.rpartition(":")[2], None)
     else:
-        point = look_up("method", name, BUILT_IN | installed_methods())
-        assert isinstance(point, importlib.metadata.EntryPoint)
+        point: Any = look_up("method", name, BUILT_IN | installed_methods())
         try:
             found = point.load()
         except Exception as error:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from gradmethods.arrays import Floats, require_count
 from gradmethods.inference.base import Solution
 from gradmethods.linalg.symmlq import ROUNDING_EIGENVALUE, Operator, symmlq
-from gradmethods.methods.linear import Answer, LinearMethod, Solver
+from gradmethods.methods.linear import LinearMethod
+from gradmethods.methods.refinement import Answer, Solver
 
 if TYPE_CHECKING:
     from gradmethods.lagrangian.full import FullSystem

@@ -59,6 +59,9 @@ def profile_figure(results: Results, styles: Styles) -> Plot | None:
     axes.set(
         xscale="log", xlim=(1, right), ylim=(0, 1.02), xlabel="time over the fastest", ylabel="share of problems solved"
     )
+    ticks = [tick for tick in (1, 2, 5, 10, 20, 50, 100, 300, 1e3, 1e4, 1e5) if tick <= right]
+    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    axes.set_xticks([], minor=True)
     styles.add_legend(figure)
     caption = "The share of problems that a method solves within a factor of the fastest. A failure is never solved."
     return Plot("profile", "Performance profile", caption, figure)

@@ -91,7 +91,10 @@ def time_table(results: Results) -> Table:
         if len(medians):
             bold.add((index, len(labels) + 1 + results.methods.index(medians.idxmin())))
     at = f" at tol = {frame.tol.iloc[0]:g}" if "tol" not in labels else ""
-    caption = f"The gradient alone{at}, from a solution, with nothing reused. Inference ran to 1e-9. Medians over seeds; the fastest is bold."
+    caption = (
+        f"The gradient alone{at}, from a solution, with nothing reused. Inference ran to 1e-9. Medians over seeds; "
+        "the fastest is bold."
+    )
     return Table("Time", caption, [*labels, "inference alone", *results.methods], rows, len(labels), frozenset(bold))
 
 
