@@ -70,9 +70,8 @@ class Layer:
 
 
 def _stack(rows: list[Array], shape: tuple[int, ...], dtype: Any) -> Array:
-    result = np.empty((len(rows), shape[-1]), dtype)
     if dtype == np.float64 and len(rows) == 1:
-        combine(1, rows[0], 0, rows[0][:0], result[0])  # a copy on all threads
-    else:
-        thread_map(lambda k: np.copyto(result[k], rows[k]), range(len(rows)))
+        return combine(1, rows[0], 0, rows[0][:0]).reshape(shape)  # a copy on all threads
+    result = np.empty((len(rows), shape[-1]), dtype)
+    thread_map(lambda k: np.copyto(result[k], rows[k]), range(len(rows)))
     return result.reshape(shape)

@@ -4,7 +4,7 @@ import pytest
 import scipy.sparse.linalg
 from helpers import needs_cholmod
 
-from gradmethods.compiled import vector_math
+from gradmethods.compiled import buffers, vector_math
 from gradmethods.compiled.simd import STREAM, load, store
 from gradmethods.lagrangian.structure import analysis, structure
 from gradmethods.linalg.blocks import BlockMatrix
@@ -28,6 +28,16 @@ def test_vector_functions_are_right_to_a_few_ulp(function, truth, x):
         return out
 
     np.testing.assert_array_max_ulp(apply(x, np.empty_like(x)), truth(x), 4)
+
+
+def test_a_buffer_is_recycled_only_once_its_last_view_is_gone():
+    buffers.release()
+    view = buffers.full(50_000, 7.0)[10:].reshape(-1, 10).T
+    address = view.ctypes.data - 80
+    other = buffers.full(50_000, 0.0)
+    assert (view == 7).all()
+    del view
+    assert buffers.empty(50_000).ctypes.data == address != other.ctypes.data
 
 
 def symmetric(eigenvalues, seed=0):

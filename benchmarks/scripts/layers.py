@@ -55,30 +55,37 @@ def overhead():
         print_row(name, duration(seconds), f"{seconds / times[0]:.2f}")
 
 
-def unrolled(logits, horizontal, vertical, iterations):
-    """Parallel BP as a PyTorch user would tune it: on probabilities, with matrix products for shared tables."""
-    pad, unary, tables = torch.nn.functional.pad, logits[0].permute(1, 2, 0).exp(), (horizontal.exp(), vertical.exp())
-    inbox = [torch.ones_like(unary)] * 4  # from the left, the right, above and below
+def unrolled(logits, horizontal, vertical, iterations, in_logs=False):
+    """Parallel BP. It is fastest on probabilities, and in logs it cannot overflow."""
+    join, neutral = (torch.add, 0.0) if in_logs else (torch.mul, 1.0)
+    unary, *tables = (each if in_logs else each.exp() for each in (logits[0].permute(1, 2, 0), horizontal, vertical))
+    inbox = [torch.full_like(unary, neutral)] * 4  # from the left, the right, above and below
+
+    def normalised(values):
+        return values.log_softmax(-1) if in_logs else values / values.sum(-1, keepdim=True)
 
     def send(cavity, table, padding):
-        message = cavity @ table if table.ndim == 2 else (cavity[..., None] * table).sum(-2)
-        return pad(message / message.sum(-1, keepdim=True), (0, 0, *padding), value=1.0)
+        if in_logs:
+            message = (cavity[..., None] + table).logsumexp(-2)
+        else:
+            message = cavity @ table if table.ndim == 2 else (cavity[..., None] * table).sum(-2)
+        return torch.nn.functional.pad(normalised(message), (0, 0, *padding), value=neutral)
 
     for _ in range(iterations):
-        sideways, upright = unary * inbox[2] * inbox[3], unary * inbox[0] * inbox[1]
+        sideways, upright = join(unary, join(*inbox[2:])), join(unary, join(*inbox[:2]))
         inbox = [
-            send((sideways * inbox[0])[:, :-1], tables[0], (1, 0)),
-            send((sideways * inbox[1])[:, 1:], tables[0].mT, (0, 1)),
-            send((upright * inbox[2])[:-1], tables[1], (0, 0, 1, 0)),
-            send((upright * inbox[3])[1:], tables[1].mT, (0, 0, 0, 1)),
+            send(join(sideways, inbox[0])[:, :-1], tables[0], (1, 0)),
+            send(join(sideways, inbox[1])[:, 1:], tables[0].mT, (0, 1)),
+            send(join(upright, inbox[2])[:-1], tables[1], (0, 0, 1, 0)),
+            send(join(upright, inbox[3])[1:], tables[1].mT, (0, 0, 0, 1)),
         ]
-    beliefs = unary * inbox[0] * inbox[1] * inbox[2] * inbox[3]
-    return (beliefs / beliefs.sum(-1, keepdim=True)).permute(2, 0, 1)[None]
+    beliefs = normalised(functools.reduce(join, inbox, unary))
+    return (beliefs.exp() if in_logs else beliefs).permute(2, 0, 1)[None]
 
 
 def against_unrolling():
     print_header(
-        "A training step against unrolled BP", "tables", "contender", "error", "time", "speed-up", "MB on the tape"
+        "A training step against unrolled BP", "tables", "contender", "error", "time", "over GridCRF", "MB on the tape"
     )
     logits, weights = (torch.tensor(GRAPH.pixels_view(each)).permute(2, 0, 1)[None] for each in (MODEL.theta, G))
     per_edge = [torch.tensor(view(MODEL.theta)) for view in (GRAPH.horizontal_view, GRAPH.vertical_view)]
@@ -108,11 +115,16 @@ def race(name, inputs, weights):
     ours = next(
         forward for forward in map(layer, (1e-5, 3e-6, 1e-6, 1e-7)) if relative_error(flat(forward), truth) <= TARGET
     )
-    times = in_turns(*(functools.partial(step, forward) for forward in (theirs, ours)))
-    labels = f"unrolled, {theirs.keywords['iterations']} iterations", f"GridCRF, tol {ours.method.tol:g}"
-    for label, forward, seconds in zip(labels, (theirs, ours), times, strict=True):
+    count = theirs.keywords["iterations"]
+    entrants = {
+        f"GridCRF, tol {ours.method.tol:g}": ours,
+        f"unrolled on probabilities, {count} iterations": theirs,
+        f"unrolled in logs, {count} iterations": functools.partial(theirs, in_logs=True),
+    }
+    times = in_turns(*(functools.partial(step, forward) for forward in entrants.values()))
+    for (label, forward), seconds in zip(entrants.items(), times, strict=True):
         error = scientific(relative_error(flat(forward), truth))
-        print_row(name, label, error, duration(seconds), f"{times[0] / seconds:.1f}", f"{on_tape(forward) / 1e6:.0f}")
+        print_row(name, label, error, duration(seconds), f"{seconds / times[0]:.1f}", f"{on_tape(forward) / 1e6:.0f}")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ each line on its standard input, computes the gradient again and prints the seco
 
 import json
 import math
-import resource
 import sys
 import time
 
@@ -67,11 +66,9 @@ def main():
         iterations = min(max(predicted, failing + 1), passing - 1) if passing - failing > 1 else passing
     run = compiled(iterations)
     run()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     report = {
         "iterations": iterations,
         "error": errors[iterations],
-        "peak_bytes": peak,
         "jax": jax.__version__,
     }
     print(json.dumps(report), flush=True)

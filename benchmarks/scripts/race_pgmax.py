@@ -91,8 +91,7 @@ def race(name, python, scratch):
                 theirs.append(peer_turn())
             rounds.append([min(theirs), *(best_time(functools.partial(job, method)) for method in entrants)])
     theirs, *ours = np.min(rounds, axis=0)
-    detail = f"{settings['iterations']} iterations, {settings['peak_bytes'] / 1e9:.1f} GB"
-    print_row(name, f"PGMax, {detail}", scientific(settings["error"]), duration(theirs), "1")
+    print_row(name, f"PGMax, {settings['iterations']} iterations", scientific(settings["error"]), duration(theirs), "1")
     for method, seconds in zip(entrants, ours, strict=True):
         error = scientific(relative_error(job(method), reference))
         print_row("", f"{type(method).__name__}({method.tol:g})", error, duration(seconds), f"{theirs / seconds:.1f}")

@@ -14,6 +14,7 @@ import numpy as np
 from common import best_time, node_loss, print_environment, print_header, print_row, theta_to_gradient
 
 import gradmethods as gm
+from gradmethods.compiled import buffers
 from gradmethods.inference.sweeps import Sweeper
 from gradmethods.linalg.vectors import dot
 from gradmethods.model.schedule import schedule
@@ -96,8 +97,10 @@ def bandwidth():
 
 
 def traced_bytes(call):
+    buffers.release()
     tracemalloc.start()
     call()
+    buffers.release()
     kept, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     return kept, peak

@@ -9,6 +9,7 @@ import math
 import numpy as np
 
 from gradmethods.arrays import Floats, Integers, frozen
+from gradmethods.compiled import buffers
 from gradmethods.compiled.jit import kernel
 from gradmethods.compiled.threads import run_spans, spans
 from gradmethods.compiled.vector_math import exp_range
@@ -42,7 +43,7 @@ def belief_sums(model: Model, rho: Floats, messages: Floats | None) -> Floats:
 
 
 def exponentials(logs: Floats) -> Floats:
-    result = np.empty(len(logs))
+    result = buffers.empty(len(logs))
     run_spans(_exponentiate, spans(len(logs), 2 * len(logs)), frozen(logs), result)
     return result
 

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from gradmethods.arrays import Floats, Integers, frozen
-from gradmethods.compiled import simd
+from gradmethods.compiled import buffers, simd
 from gradmethods.compiled.jit import inline, kernel
 from gradmethods.compiled.simd import Vector, Width, load, store
 from gradmethods.compiled.threads import run_spans, spans
@@ -39,13 +39,13 @@ class PairwiseSweeps:
     def __init__(self, model: Model, counting: CountingNumbers, messages: Floats | None) -> None:
         graph = self._graph = model.graph
         self._rho, self._schedule = counting.factors, schedule(graph)
-        self._values = np.empty(graph.size)
+        self._values = buffers.empty(graph.size)
         self._beliefs, self._tables = self._values[: graph.node_size], self._values[graph.node_size :]
         self._edges = spans(graph.n_factors, graph.size)
         self._variables = spans(graph.n_variables, 4 * graph.node_size)
         if messages is not None and max(messages.max(), -messages.min()) > 2 * _MAX_EXPONENT:
             raise OutOfRangeError
-        self._messages = np.ones(graph.message_size) if messages is None else exponentials(messages)
+        self._messages = buffers.full(graph.message_size, 1.0) if messages is None else exponentials(messages)
         sums = belief_sums(model, self._rho, messages)
         if min(run_spans(_softmax, self._variables, sums, self._beliefs, graph.lanes)) < math.log(_MIN_BELIEF):
             raise OutOfRangeError

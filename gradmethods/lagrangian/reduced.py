@@ -16,6 +16,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gradmethods.arrays import Floats, Integers, frozen
+from gradmethods.compiled import buffers
 from gradmethods.compiled.jit import kernel
 from gradmethods.compiled.threads import run_spans, spans
 from gradmethods.lagrangian.assembly import Values, assemble, assemble_pairwise
@@ -54,8 +55,8 @@ class ReducedSystem:
         self._basis = basis = make_basis(graph, marginals, floor)
         plan, variables, slots = schedule(graph), self._structure.variables, self._structure.slots
         values = Values(
-            np.empty(slots.pattern.diagonal_start[-1]),
-            np.empty(slots.pattern.coupling_start[-1]),
+            buffers.empty(slots.pattern.diagonal_start[-1]),
+            buffers.empty(slots.pattern.coupling_start[-1]),
             np.zeros(variables.pattern.diagonal_start[-1]),
         )
         rho, lowest = counting.factors, 0.0
@@ -107,7 +108,7 @@ class ReducedSystem:
             consistency /= -np.repeat(counting.slots, np.diff(graph.layout.message_start))
         u, w = self.correct(solve, stationarity, consistency)
         while True:
-            values = np.empty(graph.size)
+            values = buffers.empty(graph.size)
             node_values = np.multiply(nodes, u, out=values[: graph.node_size])
             table_squares = tilt_tables(graph, marginals, w, seeds, counting.factors, values)
             size = math.hypot(math.sqrt(table_squares), norm(node_values))

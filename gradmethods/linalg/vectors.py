@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from gradmethods.arrays import Floats, frozen
-from gradmethods.compiled import simd
+from gradmethods.compiled import buffers, simd
 from gradmethods.compiled.jit import kernel
 from gradmethods.compiled.simd import STREAM, load
 from gradmethods.compiled.threads import run_spans, spans
@@ -21,7 +21,7 @@ def norm(x: Floats) -> float:
 
 def combine(a: float, x: Floats, b: float, y: Floats, out: Floats | None = None) -> Floats:
     """a·x + b·y. A shorter `y` counts as padded with zeros. `out` may be `x` or `y`."""
-    out = np.empty(len(x)) if out is None else out
+    out = buffers.empty(len(x)) if out is None else out
     run_spans(_combine, spans(len(x), len(x)), float(a), frozen(x), float(b), frozen(y), out)
     return out
 

@@ -15,7 +15,7 @@ import math
 import numpy as np
 
 from gradmethods.arrays import Floats, frozen
-from gradmethods.compiled import simd
+from gradmethods.compiled import buffers, simd
 from gradmethods.compiled.jit import helper, inline, kernel
 from gradmethods.compiled.simd import Vector, Width, gather, load, scatter, store
 from gradmethods.compiled.threads import run_spans, spans
@@ -53,7 +53,7 @@ class Adjoint:
             self._cavities = self._slot_seeds.copy()
             self._beliefs += sum_onto_variables(graph, self._cavities, frozen(np.ones(graph.n_factors)))
         else:
-            self._slot_seeds, self._cavities = np.empty(0), np.zeros(graph.message_size)
+            self._slot_seeds, self._cavities = np.empty(0), buffers.full(graph.message_size, 0.0)
         self._state = self._marginals, self._rho, self._beliefs, self._cavities
 
     def sweep(self, damping: float) -> float:
@@ -68,7 +68,7 @@ class Adjoint:
     def gradient(self) -> tuple[Floats, float, float]:
         """dL/dθ, its norm, and the norm of the terms that it was summed from."""
         graph = self._graph
-        values, weights = np.empty(graph.size), np.empty(graph.message_size)
+        values, weights = buffers.empty(graph.size), buffers.empty(graph.message_size)
         parts = spans(graph.n_factors, graph.size)
         if graph.lanes:
             squares = run_spans(_weigh_pairwise, parts, *self._state, weights, graph.layout, graph.lanes)

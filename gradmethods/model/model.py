@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gradmethods.arrays import Floats, float_vector, frozen
-from gradmethods.compiled import simd
+from gradmethods.compiled import buffers, simd
 from gradmethods.compiled.jit import kernel
 from gradmethods.compiled.simd import STREAM, load, store
 from gradmethods.compiled.threads import run_spans, spans
@@ -30,7 +30,7 @@ class Model(Memoising):
         if not isinstance(graph, FactorGraph):
             raise InvalidModelError(f"a model needs a FactorGraph, not {type(graph).__name__}")
         source = float_vector(theta, graph.size, "theta", InvalidModelError)
-        copy = np.empty(graph.size)
+        copy = buffers.empty(graph.size)
         peaks = run_spans(_copy_and_measure, spans(graph.size, graph.size), source, copy, graph.node_size)
         self.graph = graph
         self.theta = frozen(copy)

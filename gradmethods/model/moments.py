@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from gradmethods.arrays import Floats, Integers, expand_blocks, frozen
-from gradmethods.compiled import simd
+from gradmethods.compiled import buffers, simd
 from gradmethods.compiled.jit import kernel
 from gradmethods.compiled.simd import SINGLE, Width, gather, load, scatter, store
 from gradmethods.compiled.threads import run_spans, spans
@@ -33,7 +33,7 @@ from gradmethods.model.tables import (
 
 def covariance_with(graph: FactorGraph, marginals: Floats, g: Floats) -> tuple[Floats, float]:
     """μ·(g − E[g]), with the mean taken per variable and per factor, and the 2-norm of μ·g."""
-    result = np.empty(len(g))
+    result = buffers.empty(len(g))
     blocks = [graph.layout.variable_start] + [graph.layout.table_start] * (len(g) > graph.node_size)
     squares = 0.0
     for starts in blocks:
@@ -44,7 +44,7 @@ def covariance_with(graph: FactorGraph, marginals: Floats, g: Floats) -> tuple[F
 
 def marginalise(graph: FactorGraph, vector: Floats) -> Floats:
     """Each table of `vector` summed onto each of its slots."""
-    slots = np.empty(graph.message_size)
+    slots = buffers.empty(graph.message_size)
     parts = spans(graph.n_factors, graph.size)
     if graph.lanes:
         run_spans(_marginalise_pairwise, parts, frozen(vector[graph.node_size :]), slots, graph.lanes)

@@ -10,6 +10,8 @@ from typing import Generic, TypeVar
 import psutil
 from numba.core import event
 
+from gradmethods.compiled import buffers
+
 _Result = TypeVar("_Result")
 
 COMPILER = "numba:compiler_lock"
@@ -56,6 +58,7 @@ def timed(call: Callable[[], _Result]) -> tuple[_Result, float]:
 
 def _with_memory(call: Callable[[], _Result]) -> Reading[_Result]:
     """Tracing sees NumPy's and Numba's arrays exactly; sampling the resident size sees what C libraries take."""
+    buffers.release()
     process, is_done = psutil.Process(), threading.Event()
     resident = [process.memory_info().rss]
 
