@@ -48,8 +48,9 @@ def _apply(layer: Layer, theta: jax.Array, is_marginals: bool) -> jax.Array:
     theta = jnp.asarray(theta)
     if not jnp.issubdtype(theta.dtype, jnp.floating):
         raise TypeError(f"theta must be a floating-point array, not {theta.dtype}")
-    widened = theta.astype(jnp.promote_types(theta.dtype, jnp.float32))  # NumPy has no bfloat16
-    result: jax.Array = _inference(layer, is_marginals, widened).astype(theta.dtype)
+    if theta.dtype.itemsize < 4:  # NumPy has no bfloat16
+        return _apply(layer, theta.astype(jnp.float32), is_marginals).astype(theta.dtype)
+    result: jax.Array = _inference(layer, is_marginals, theta)
     return result
 
 

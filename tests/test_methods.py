@@ -115,6 +115,12 @@ def test_a_second_loss_reuses_the_set_up(method, solution):
     assert_within_contract(second.values, gm.BackBP(1e-9).gradient(solution, random_g(MODEL, 1)).values, 1e-8)
 
 
+def test_a_solution_that_is_just_tight_enough_is_not_differentiated_twice(solution):
+    once = gm.BackBP().gradient(solution, G).work
+    solution.error = 2.99e-6
+    assert gm.BackBP().gradient(solution, G).work == once
+
+
 def test_the_symbolic_analysis_is_reused_for_the_same_graph(solution, monkeypatch):
     gm.Cholesky().gradient(solution, G)
     monkeypatch.setattr(elimination, "fill_reducing_order", None)

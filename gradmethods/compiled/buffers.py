@@ -1,7 +1,7 @@
 """Recycles the memory of mid-sized vectors.
 
-Between calls the C allocator hands such blocks back to the system, and faulting them in again costs a third of a
-gradient's time. Larger ones come in huge pages, and smaller ones stay with the allocator.
+Between calls the C allocator hands such blocks back to the system, and faulting them in again costs up to a fifth of
+a gradient's time. Larger ones come in huge pages, and smaller ones stay with the allocator.
 """
 
 import collections

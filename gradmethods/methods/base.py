@@ -22,7 +22,7 @@ ROUNDING_FLOOR = 1e-11
 """A gradient that is all but zero may instead be off by this much of ‖μ·g‖, times `Model.magnitude`."""
 
 ACCEPTED = 3.0
-"""Error estimates up to this multiple of `tol` pass, which leaves the rest of the slack for their own error."""
+"""A method's error estimate may be this multiple of `tol`. The rest of the slack is for the solution's error."""
 
 _TIGHTEST_INFERENCE = 1e-14
 
@@ -94,7 +94,7 @@ class GradientMethod(abc.ABC):
         if solution.error > ACCEPTED * self.tol:
             solution = tighten(solution, self.tol)
         gradient = self.compute(solution, g)
-        if solution.error * gradient.sensitivity > ACCEPTED * self.tol:
+        if solution.error * gradient.sensitivity > (SLACK - ACCEPTED) * self.tol:
             solution = tighten(solution, self.tol / gradient.sensitivity)
             again = self.compute(solution, g)
             gradient = dataclasses.replace(again, work=gradient.work + again.work)
