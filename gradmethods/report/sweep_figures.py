@@ -40,7 +40,10 @@ def time_figure(results: Results, styles: Styles) -> Plot | None:
 
 def memory_figure(results: Results, styles: Styles) -> Plot | None:
     sweep = results.sweep("size").assign(megabytes=lambda rows: rows.peak_bytes / 1e6)
-    caption = "How far memory rose during one gradient, above what the model and its solution hold."
+    caption = (
+        "How far memory rose during one gradient, above what the model and its solution hold. A factoriser's own "
+        "memory counts only where it grows the process, so on small models it is missed."
+    )
     if sweep.megabytes.count():
         figure, cells = panels(sweep.setting.nunique())
         for axes, (setting, rows) in zip(cells, sweep.groupby("setting", sort=False), strict=True):
