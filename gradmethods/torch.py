@@ -80,7 +80,7 @@ class GridCRF(nn.Module):
                 ) from None
         graph, theta = shared_grid(height, width, labels), torch.cat([part.flatten(1) for part in parts], dim=1)
         nodes = marginals(graph, theta, self.inference, self.method, self.tol)[:, : graph.node_size]
-        return nodes.reshape(batch, height, width, labels).permute(0, 3, 1, 2)
+        return nodes.reshape(batch, height, width, labels).permute(0, 3, 1, 2).contiguous()
 
 
 def _apply(layer: Layer, theta: Tensor, is_marginals: bool) -> Tensor:

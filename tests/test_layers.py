@@ -77,6 +77,7 @@ class TestTorch:
         pixels, *edges = (self.torch.tensor(view(theta)[None], requires_grad=True) for view in views)
         output = crf(pixels.permute(0, 3, 1, 2), *edges)
         expected = graph.pixels_view(gm.infer(gm.Model(graph, theta), crf.inference).marginals)
+        assert output.is_contiguous()  # or the backward pass of nll_loss fails
         assert np.allclose(output[0].permute(1, 2, 0).detach(), expected)
         assert self.torch.autograd.gradcheck(crf, (pixels.permute(0, 3, 1, 2), *edges), fast_mode=True)
         output.square().sum().backward()
