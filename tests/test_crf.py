@@ -130,6 +130,18 @@ def test_the_line_search_backs_off_from_weights_where_inference_fails():
     assert np.allclose(outcome.weights, [0.04, 1], atol=1e-5)
 
 
+def test_the_line_search_never_leaps():
+    """A nearly flat start makes L-BFGS propose a huge second step."""
+    tried = []
+
+    def valley(w):
+        tried.append(w[0])
+        return np.sqrt(0.01 + (w[0] - 6) ** 2), (w - 6) / np.sqrt(0.01 + (w[0] - 6) ** 2)
+
+    assert minimise(valley, np.zeros(1), np.eye(1), 1e-6, 100).weights[0] == pytest.approx(6)
+    assert max(tried) <= 9
+
+
 def test_separable_data_without_a_ridge_stays_finite():
     crf = gm.CRF(ridge=0).fit([y * 1e3 for y in Y], Y)
     assert np.isfinite(crf.weights_.flat()).all()

@@ -1,6 +1,7 @@
 import base64
 import csv
 import json
+import math
 import re
 import shutil
 from xml.etree import ElementTree
@@ -57,7 +58,9 @@ def test_a_stored_study_is_redrawn_with_every_figure(tmp_path):
 def test_asv_results_merge_with_a_study():
     asv, study = load_rows([DATA / "asv"]), load_rows([DATA / "study-v1"])
     stored = json.loads(next(DATA.glob("asv/*/*-*.json")).read_text())["results"]["sweeps.GradientBySize.time_gradient"]
-    assert [each["seconds"] for each in asv if each["size"] == 8] == stored[0]
+    assert [each["seconds"] for each in asv if each["size"] == 8] == [
+        time for time in stored[0] if not math.isnan(time)
+    ]
     assert all(each["status"] == "ok" and each["error"] < 1e-5 for each in asv)
     assert load_rows([DATA / "asv", DATA / "study-v1", DATA / "asv"]) == asv + study
 

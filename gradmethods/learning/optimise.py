@@ -1,5 +1,6 @@
 """L-BFGS on a loss that is costly, slightly noisy, and undefined at extreme weights."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ Function: TypeAlias = Callable[[Floats], tuple[float, Floats]]
 TOO_EXTREME = (ConvergenceError, ImpossibleLabelError, InvalidModelError)
 """What a loss raises at weights that are too large for it."""
 
+_LONGEST_STEP = 1.0  # in z, where it changes θ by about as much
 _NOISE_ALLOWANCE = 30  # a line search that fails this near to `tol` has met the noise of inference
 
 
@@ -93,32 +95,39 @@ class _Search:
     """The function as L-BFGS sees it, in coordinates y with z = C y, and the best point so far."""
 
     def __init__(self, function: Function, start: Floats, transform: Floats, inverse_hessian: Floats | None) -> None:
-        self._function, self._start, self._whitening, self._basis = function, start, transform, transform
-        value, gradient = function(start)
+        self._function, self._start, self._whitening = function, start, transform
+        self._basis: Floats = scipy.sparse.eye_array(len(start), format="csr")
+        value, gradient = self._evaluate(np.zeros(len(start)))
         if inverse_hessian is not None:
             # CCᵀ is the inverse Hessian, scaled so that L-BFGS's first trial, of length 1, is Newton's step.
             eigenvalues, vectors = np.linalg.eigh(inverse_hessian)
-            basis = transform @ (vectors * np.sqrt(np.maximum(eigenvalues, 1e-6 * eigenvalues.max())))
+            basis = vectors * np.sqrt(np.maximum(eigenvalues, 1e-6 * eigenvalues.max()))
             self._basis = basis * (np.linalg.norm(basis.T @ gradient) or 1.0)
         self._keep(np.zeros(len(start)), value, gradient)
 
     def weights(self, y: Floats) -> Floats:
-        return self._start + self._basis @ y
+        return self._start + self._whitening @ (self._basis @ y)
+
+    def _evaluate(self, y: Floats) -> tuple[float, Floats]:
+        """The value, and the gradient in z."""
+        value, gradient = self._function(self.weights(y))
+        return value, self._whitening.T @ gradient
 
     def _keep(self, y: Floats, value: float, gradient: Floats) -> None:
         self.best, self.lowest, self._slope = y.copy(), value, self._basis.T @ gradient
-        self.steepest = float(np.abs(self._whitening.T @ gradient).max())
+        self.steepest = float(np.abs(gradient).max())
 
     def __call__(self, y: Floats) -> tuple[float, Floats]:
         step = y - self.best
         if not step.any():
             return self.lowest, self._slope
-        try:
-            value, gradient = self._function(self.weights(y))
-        except TOO_EXTREME:
-            # Report a parabola through the best point that sends the line search a fifth as far.
-            descent = abs(float(self._slope @ step))
-            return self.lowest + 1.5 * descent, 4 * descent * step / (step @ step)
-        if value < self.lowest:
-            self._keep(y, value, gradient)
-        return value, self._basis.T @ gradient
+        # Inference far from the best weights can take minutes, only to show that the step was too long.
+        if np.abs(self._basis @ step).max() <= max(_LONGEST_STEP, np.abs(self._basis @ self.best).max() / 2):
+            with contextlib.suppress(*TOO_EXTREME):
+                value, gradient = self._evaluate(y)
+                if value < self.lowest:
+                    self._keep(y, value, gradient)
+                return value, self._basis.T @ gradient
+        # Report a parabola through the best point that sends the line search a fifth as far.
+        descent = abs(float(self._slope @ step))
+        return self.lowest + 1.5 * descent, 4 * descent * step / (step @ step)
