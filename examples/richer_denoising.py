@@ -1,4 +1,4 @@
-"""Neighbourhood and edge features against the eight-weight model of `gradmethods denoise`, on the same images."""
+"""Neighbourhood and edge features against the eight-weight model of `gradmethods denoise`, on equal data."""
 
 import argparse
 from pathlib import Path

@@ -20,6 +20,7 @@ TOO_EXTREME = (ConvergenceError, ImpossibleLabelError, InvalidModelError)
 """What a loss raises at weights that are too large for it."""
 
 _LONGEST_STEP = 1.0  # in z, where it changes θ by about as much
+_MAX_TIES = 2
 _NOISE_ALLOWANCE = 30  # a line search that fails this near to `tol` has met the noise of inference
 
 
@@ -66,7 +67,7 @@ def minimise(
 
     `inverse_hessian` is an estimate in z, such as a fit to a sample gives.
     """
-    search = _Search(function, start, transform, inverse_hessian)
+    search = _Search(function, start, transform, inverse_hessian, tol)
 
     def on_iteration(intermediate_result: scipy.optimize.OptimizeResult) -> None:
         report(search.weights(intermediate_result.x), intermediate_result.fun)
@@ -94,7 +95,10 @@ def minimise(
 class _Search:
     """The function as L-BFGS sees it, in coordinates y with z = C y, and the best point so far."""
 
-    def __init__(self, function: Function, start: Floats, transform: Floats, inverse_hessian: Floats | None) -> None:
+    def __init__(
+        self, function: Function, start: Floats, transform: Floats, inverse_hessian: Floats | None, tol: float
+    ) -> None:
+        self._tol = tol
         self._function, self._start, self._whitening = function, start, transform
         self._basis: Floats = scipy.sparse.eye_array(len(start), format="csr")
         value, gradient = self._evaluate(np.zeros(len(start)))
@@ -116,10 +120,12 @@ class _Search:
     def _keep(self, y: Floats, value: float, gradient: Floats) -> None:
         self.best, self.lowest, self._slope = y.copy(), value, self._basis.T @ gradient
         self.steepest = float(np.abs(gradient).max())
+        self._ties = 0
+        """Trials since then, near the optimum, whose values differ from the best by no more than noise."""
 
     def __call__(self, y: Floats) -> tuple[float, Floats]:
         step = y - self.best
-        if not step.any():
+        if not step.any() or self._ties >= _MAX_TIES:  # a flat answer ends the line search at no cost
             return self.lowest, self._slope
         # Inference far from the best weights can take minutes, only to show that the step was too long.
         if np.abs(self._basis @ step).max() <= max(_LONGEST_STEP, np.abs(self._basis @ self.best).max() / 2):
@@ -127,6 +133,8 @@ class _Search:
                 value, gradient = self._evaluate(y)
                 if value < self.lowest:
                     self._keep(y, value, gradient)
+                elif value < self.lowest + self._tol and self.steepest <= _NOISE_ALLOWANCE * self._tol:
+                    self._ties += 1
                 return value, self._basis.T @ gradient
         # Report a parabola through the best point that sends the line search a fifth as far.
         descent = abs(float(self._slope @ step))
