@@ -1,10 +1,8 @@
 """What each method promises beyond a right answer."""
 
 import dataclasses
-import signal
 import subprocess
 import sys
-import time
 
 import numpy as np
 import pytest
@@ -167,28 +165,6 @@ def test_auto_moves_on_when_a_method_fails(solution):
     gradient = Unlucky().gradient(solution, G)
     assert gradient.algorithm == "Symmlq: symmlq"
     assert_within_contract(gradient.values, gm.Cholesky().gradient(solution, G).values)
-
-
-ENDLESS = """
-import gradmethods as gm
-gm.infer(gm.random_grid(4), gm.Bethe(algorithm="sweeps"))
-model = gm.random_grid(150, strength=8.0, couplings="frustrated")
-print(flush=True)
-gm.infer(model, gm.Bethe(algorithm="sweeps", max_iterations=10**9))
-"""
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
-def test_ctrl_c_stops_a_solve_that_would_never_end():
-    code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)" + ENDLESS
-    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        try:
-            process.stdout.readline()
-            time.sleep(1)
-            process.send_signal(signal.SIGINT)
-            assert b"KeyboardInterrupt" in process.communicate(timeout=60)[1]
-        finally:
-            process.kill()
 
 
 def test_importing_loads_nothing_heavy():

@@ -13,18 +13,21 @@ import numpy as np
 from gradmethods.arrays import Floats
 
 _SMALLEST, _LARGEST = 2**14, 2**21  # entries
-_KEPT = 12
+_KEPT = 20
 
-_idle: collections.deque[tuple[int, memoryview]] = collections.deque(maxlen=_KEPT)
+# The latest blocks handed out, each with the array that uses it. A finaliser would swallow a Ctrl-C that came as it ran.
+_loans: collections.deque[tuple[int, memoryview, weakref.ref[Floats]]] = collections.deque(maxlen=_KEPT)
 
 
 def empty(size: int) -> Floats:
     """`np.empty(size)`. Its memory is offered again once the array and all its views are gone."""
-    if not _SMALLEST <= size <= _LARGEST:
+    if size < _SMALLEST:
         return np.empty(size)
+    if size > _LARGEST:
+        return np.frombuffer(_allocate(size))
     memory = _take(size) or _allocate(size)
     array = np.frombuffer(memory)  # NumPy makes this array, not the buffer, the base of its views
-    weakref.finalize(array, _idle.append, (size, memory)).atexit = False
+    _loans.append((size, memory, weakref.ref(array)))
     return array
 
 
@@ -36,22 +39,22 @@ def full(size: int, value: float) -> Floats:
 
 def release() -> None:
     """Free the idle memory."""
-    _idle.clear()
+    _loans.clear()
 
 
 def _allocate(size: int) -> memoryview:
-    """On a cache line, which also lets JAX take a result without copying it."""
+    """On a cache line, which suits wide vectors and lets JAX take a result without copying it."""
     padded = np.empty(size + 7)
     start = -padded.ctypes.data % 64 // 8
     return padded[start : start + size].data
 
 
 def _take(size: int) -> memoryview | None:
-    """Each step on a deque is atomic, so threads and finalisers need no lock."""
+    """The latest first, since it may still be in cache. Each step on a deque is atomic, so threads need no lock."""
     with contextlib.suppress(IndexError):
-        for _ in range(len(_idle)):
-            idle_size, memory = _idle.pop()
-            if idle_size == size:
+        for _ in range(len(_loans)):
+            loan = lent_size, memory, borrower = _loans.pop()
+            if lent_size == size and borrower() is None:
                 return memory
-            _idle.appendleft((idle_size, memory))
+            _loans.appendleft(loan)
     return None

@@ -7,7 +7,7 @@ import numpy as np
 
 from gradmethods.arrays import Floats, Integers, frozen, require_count
 from gradmethods.compiled.jit import inline, kernel
-from gradmethods.compiled.threads import thread_map
+from gradmethods.compiled.threads import stop_if_abandoned, thread_map
 from gradmethods.errors import ConvergenceError, NotApplicableError
 from gradmethods.inference.base import Solution
 from gradmethods.model.graph import Incidence, Layout, incidence
@@ -92,8 +92,11 @@ class Gibbs:
             counts, weighted = np.zeros(graph.size), np.zeros(0 if g is None else graph.size)
 
             def advance(sweeps: int, tally: Floats) -> float:
-                steps = (min(stride, sweeps - done) for done in range(0, sweeps, stride))
-                return sum(_sweep(*fixed, rng, step, states, entries, tally, weighted) for step in steps)
+                total = 0.0
+                for done in range(0, sweeps, stride):
+                    stop_if_abandoned()
+                    total += _sweep(*fixed, rng, min(stride, sweeps - done), states, entries, tally, weighted)
+                return total
 
             advance(self.burn_in, counts[:0])
             score = advance(half, counts)

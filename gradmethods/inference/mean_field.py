@@ -7,6 +7,7 @@ import numpy as np
 
 from gradmethods.arrays import Floats, frozen, require_count
 from gradmethods.compiled.jit import inline, kernel
+from gradmethods.compiled.threads import stop_if_abandoned
 from gradmethods.errors import ConvergenceError
 from gradmethods.inference.base import Solution
 from gradmethods.inference.messages import exponentials, normalise
@@ -50,6 +51,7 @@ class MeanField:
             Verdict.RUNNING,
         )
         while verdict is Verdict.RUNNING and progress.iterations < self.max_iterations:
+            stop_if_abandoned()
             verdict = progress.record(_sweep(graph.layout, incidence(graph), theta, unaries, logs, beliefs), tol)
         if verdict is not Verdict.CONVERGED:
             remedy = "raise max_iterations" if verdict is Verdict.RUNNING else "ask for a larger tol"
