@@ -101,6 +101,14 @@ def test_oscillation_escalates_to_newton(inference):
     assert stationarity_gap(solution) < 1e-8
 
 
+@pytest.mark.parametrize("seed", [150, 200, 398, 655])
+def test_newton_follows_a_rare_state_off_a_saddle(seed):
+    newton = gm.Bethe(algorithm="newton")
+    model = gm.random_grid(8 + seed % 2 * 4, 3, [8.0, 12.0][seed // 2 % 2], seed, "frustrated")
+    solution = gm.infer(model, newton, 1e-4).resolve(model.theta + random_g(model, seed) / 2, 1e-4)
+    assert np.abs(solution.marginals - solution.tightened(1e-11).marginals).max() <= 1e-4
+
+
 def test_a_pinned_algorithm_does_not_escalate():
     with pytest.raises(gm.ConvergenceError, match="algorithm='auto'"):
         gm.infer(spin_glass(8, 10), gm.Bethe(algorithm="sweeps", max_iterations=500))

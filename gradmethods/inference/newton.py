@@ -28,6 +28,7 @@ _STAGE_TOLERANCE = 1e-2
 _LOOSEST_TOLERANCE = 1e-6  # only near the solution does the size of a step measure the error
 _RARE = 1e-16  # rarer states leave the linear system, and follow damped message passing
 _MAX_LOG_RISE = 10.0
+_STEEP_RISE = 0.1  # in a log: an unlikely state that rises so fast is leaving a saddle, however small the step
 _SMALLEST_SIGMA = 1e-3
 _INNER_STEPS = 40
 # Outer steps to wait for the error to halve: in general, and once it is down to rounding.
@@ -98,6 +99,7 @@ class Newton:
         point = self._point = self._settle(point, gap)
         self.error = max(float(gap), point.inconsistency)
         progress, polish, is_met, accepted = Milestones(), Milestones(), False, None
+        height = self._rounding
         while self.iterations < self._max_iterations:
             step = self._outer_step(point)
             self.error = step.error
@@ -109,7 +111,10 @@ class Newton:
             # A loss may magnify rare states, so go on for as long as their logs gain digits.
             if is_met and (is_stage or step.drift <= tol or polish.record(step.drift) >= _POLISH_PATIENCE):
                 break
-            progress = Milestones() if step.error > 1e6 * max(progress.best, 1e-9) else progress
+            # While a rare state escapes, the error grows with it. Each new height restarts the wait.
+            is_escaping = step.is_rising and step.error > 30 * max(progress.best, height)
+            if is_escaping or step.error > 1e6 * max(progress.best, 1e-9):
+                progress, height = Milestones(), step.error
             patience = _RISING_PATIENCE if step.is_rising else _ROUNDING_PATIENCE
             if progress.record(step.error) > (patience if progress.best < 1e3 * self._rounding else _PATIENCE):
                 self.error = progress.best
@@ -133,7 +138,8 @@ class Newton:
             np.where(self._envelope.possible, reference, -math.inf),
             error=max(float(np.abs(masses * beliefs).max(initial=EPSILON)), point.inconsistency),
             drift=np.abs(move).max(where=masses > NEGLIGIBLE, initial=0.0),
-            is_rising=lag.max(where=masses <= _RARE, initial=0.0) > GROWTH,
+            is_rising=lag.max(where=masses <= _RARE, initial=0.0) > GROWTH
+            or move.max(where=masses > _RARE, initial=0.0) > _STEEP_RISE,
         )
 
     def _try_step(self, point: Point, step: _Step) -> Point:
