@@ -11,7 +11,7 @@ from gradmethods.compiled.threads import thread_map
 from gradmethods.errors import InvalidModelError
 from gradmethods.inference.base import Inference, Solution
 from gradmethods.inference.infer import infer
-from gradmethods.linalg.vectors import combine
+from gradmethods.linalg.vectors import copy
 from gradmethods.methods.auto import Auto
 from gradmethods.methods.base import ACCEPTED, GradientMethod
 from gradmethods.model.graph import FactorGraph
@@ -71,7 +71,7 @@ class Layer:
 
 def _stack(rows: list[Array], shape: tuple[int, ...], dtype: Any) -> Array:
     if dtype == np.float64 and len(rows) == 1:
-        return combine(1, rows[0], 0, rows[0][:0]).reshape(shape)  # a copy on all threads
+        return copy(rows[0]).reshape(shape)
     result = np.empty((len(rows), shape[-1]), dtype)
     thread_map(lambda k: np.copyto(result[k], rows[k]), range(len(rows)))
     return result.reshape(shape)

@@ -17,8 +17,10 @@ from gradmethods.model.generators import random_factor_graph
     [
         (vector_math.exp, np.exp, np.linspace(-707, 709, 8000)),
         (vector_math.log, np.log, np.append(np.geomspace(1e-307, 1e307, 8000), np.linspace(0.5, 2, 8000))),
+        (vector_math.exp, np.exp, np.linspace(-86, 88, 8000, dtype=np.float32)),
+        (vector_math.log, np.log, np.append(np.geomspace(1e-37, 1e37, 8000), np.linspace(0.5, 2, 8000)).astype("f4")),
     ],
-    ids=["exp", "log"],
+    ids=["exp", "log", "float32 exp", "float32 log"],
 )
 def test_vector_functions_are_right_to_a_few_ulp(function, truth, x):
     @numba.njit
@@ -27,14 +29,14 @@ def test_vector_functions_are_right_to_a_few_ulp(function, truth, x):
             store(out, at, function(load(x, at, STREAM)))
         return out
 
-    np.testing.assert_array_max_ulp(apply(x, np.empty_like(x)), truth(x), 4)
+    np.testing.assert_array_max_ulp(apply(x, np.empty_like(x)), truth(x.astype(float)).astype(x.dtype), 4)
 
 
 def test_a_buffer_is_recycled_only_once_its_last_view_is_gone():
     buffers.release()
-    view = buffers.full(50_000, 7.0)[10:].reshape(-1, 10).T
+    view = buffers.fill(buffers.empty(50_000), 7.0)[10:].reshape(-1, 10).T
     address = view.ctypes.data - 80
-    other = buffers.full(50_000, 0.0)
+    other = buffers.fill(buffers.empty(50_000), 0.0)
     assert (view == 7).all()
     del view
     assert buffers.empty(50_000).ctypes.data == address != other.ctypes.data

@@ -7,15 +7,20 @@ a gradient's time. Larger ones come in huge pages, and smaller ones stay with th
 import collections
 import contextlib
 import weakref
+from typing import TypeVar
 
 import numpy as np
 
-from gradmethods.arrays import Floats
+from gradmethods.arrays import Floats, Reals, Singles
+from gradmethods.compiled.jit import kernel
+from gradmethods.compiled.threads import run_spans, spans
+
+_Array = TypeVar("_Array", Floats, Singles)
 
 _SMALLEST, _LARGEST = 2**14, 2**21  # entries
 _KEPT = 20
 
-# The latest blocks handed out, each with the array that uses it. A finaliser would swallow a Ctrl-C that came as it ran.
+# The latest blocks handed out, each with the array that uses it. A finaliser could swallow a Ctrl-C.
 _loans: collections.deque[tuple[int, memoryview, weakref.ref[Floats]]] = collections.deque(maxlen=_KEPT)
 
 
@@ -31,15 +36,26 @@ def empty(size: int) -> Floats:
     return array
 
 
-def full(size: int, value: float) -> Floats:
-    array = empty(size)
-    array.fill(value)
+def fill(array: _Array, value: float) -> _Array:
+    """On all threads, which also shares out the faulting in of fresh pages."""
+    run_spans(_fill, spans(len(array), len(array) // 2), array, value)
     return array
+
+
+def singles(size: int) -> Singles:
+    """The same in float32, and always on a cache line."""
+    doubles = size // 2 + 1
+    return (empty(doubles) if doubles >= _SMALLEST else np.frombuffer(_allocate(doubles))).view(np.float32)[:size]
 
 
 def release() -> None:
     """Free the idle memory."""
     _loans.clear()
+
+
+@kernel
+def _fill(start: int, stop: int, array: Reals, value: float) -> None:
+    array[start:stop] = value
 
 
 def _allocate(size: int) -> memoryview:

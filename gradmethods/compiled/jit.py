@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -24,10 +25,14 @@ def _source_digest() -> str:
 
 
 class _Cache(FunctionCache):  # type: ignore[misc]
-    """Numba checks only a kernel's own file, so after an update it would run stale code inlined from others."""
-
     def _index_key(self, signature: Any, codegen: Any) -> tuple[Any, ...]:
-        return *super()._index_key(signature, codegen), _source_digest()
+        """Numba checks only a kernel's own file, so after an update it would run stale code inlined from others."""
+        return signature, codegen.magic_tuple(), _source_digest()
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        """Numba numbers its files, so of two processes that compile at once, one could overwrite the other's code."""
+        self._cache_file._data_name_pattern = f"{self._impl.filename_base}.{uuid.uuid4().hex[:12]}.{{number}}.nbc"
+        super().save_overload(signature, compiled)
 
 
 def kernel(function: _Function) -> _Function:

@@ -1,8 +1,11 @@
-"""Fixed-width vectors of float64 for Numba kernels, mapped straight onto LLVM's vector type.
+"""Fixed-width vectors of float64 or float32 for Numba kernels, mapped straight onto LLVM's vector type.
 
 LLVM does not vectorise loops over five states by itself. With these a kernel says `row * cavity`, and gets
 the widest instructions that the processor has. A width is passed to a kernel as a tuple of that length, which
 makes it part of the kernel's type: Numba then compiles and caches one version per width.
+
+A vector has the precision of the array that it came from. Scalars take that of the vector that they meet, and a store
+that of its array.
 """
 
 import operator
@@ -12,14 +15,16 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import overload
+
+from gradmethods.compiled import codegen
+from gradmethods.compiled.codegen import INT32, INT64, VectorType, address, lane_addresses, primitive, shuffle, splat
 
 Vector: TypeAlias = Any
 Width: TypeAlias = tuple[int, ...]
 
-_DOUBLE, _INT32, _INT64 = ir.DoubleType(), ir.IntType(32), ir.IntType(64)
 _FUSE = ("contract",)
-_CACHE_LINE = 8
+_CACHE_LINE = 64
 
 
 def width(lanes: int) -> Width:
@@ -32,56 +37,18 @@ STREAM = width(8)
 SINGLE, PAIR = width(1), width(2)
 
 
-class _VectorType(types.Type):  # type: ignore[misc]
-    def __init__(self, count: int) -> None:
-        self.count = count
-        super().__init__(f"Vector{count}")
-
-
-def _vector_model(manager: Any, kind: _VectorType) -> Any:
-    return models.PrimitiveModel(manager, kind, ir.VectorType(_DOUBLE, kind.count))
-
-
-register_model(_VectorType)(_vector_model)
-
-
-def _primitive(typer: Callable[..., Any]) -> Any:
-    """Make a kernel-only function of `typer`, which returns its signature and its code generator."""
-    return intrinsic(typer)
-
-
-def _shuffle(builder: Any, left: Any, right: Any, lanes: Any) -> Any:
-    return builder.shuffle_vector(left, right, ir.Constant(ir.VectorType(_INT32, len(lanes)), list(lanes)))
-
-
-def _splat(builder: Any, scalar: Any, count: int) -> Any:
-    single = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, 1), None), scalar, _INT32(0))
-    return _shuffle(builder, single, single, [0] * count)
-
-
 def _as_vectors(context: Any, builder: Any, signature: Any, values: Any) -> list[Any]:
-    count = signature.return_type.count
+    common = _common(*signature.args)
     return [
-        value
-        if isinstance(kind, _VectorType)
-        else _splat(builder, context.cast(builder, value, kind, types.float64), count)
+        codegen.convert(builder, value, common.scalar)
+        if isinstance(kind, VectorType)
+        else splat(builder, context.cast(builder, value, kind, common.scalar), common.count)
         for kind, value in zip(signature.args, values, strict=True)
     ]
 
 
 def _common(*kinds: Any) -> Any:
-    return next((kind for kind in kinds if isinstance(kind, _VectorType)), None)
-
-
-def _address(context: Any, builder: Any, signature: Any, values: Any, pointee: Any) -> Any:
-    data = context.make_array(signature.args[0])(context, builder, values[0]).data
-    index = context.cast(builder, values[1], signature.args[1], types.int64)
-    return builder.bitcast(builder.gep(data, [index]), pointee.as_pointer())
-
-
-def _call(builder: Any, name: str, result: Any, *values: Any) -> Any:
-    kind = ir.FunctionType(result, [value.type for value in values])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+    return next((kind for kind in kinds if isinstance(kind, VectorType)), None)
 
 
 def _larger(builder: Any, left: Any, right: Any) -> Any:
@@ -96,93 +63,105 @@ def _add(builder: Any, left: Any, right: Any) -> Any:
     return builder.fadd(left, right, flags=_FUSE)
 
 
-@_primitive
+@primitive
 def load(_: Any, array: Any, start: Any, lanes: Any) -> Any:
     """`array[start : start + len(lanes)]`, unchecked."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        vector = ir.VectorType(_DOUBLE, lanes.count)
-        return builder.load(_address(context, builder, signature, values, vector), align=8, typ=vector)
+        return codegen.load_vector(builder, address(context, builder, signature, values), signature.return_type)
 
-    return _VectorType(lanes.count)(array, start, lanes), generate
+    return VectorType(array.dtype, lanes.count)(array, start, lanes), generate
 
 
-@_primitive
+@primitive
 def store(_: Any, array: Any, start: Any, vector: Any) -> Any:
     """`array[start : start + len(vector)] = vector`, unchecked."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        builder.store(values[2], _address(context, builder, signature, values, values[2].type), align=8)
+        codegen.store_vector(builder, address(context, builder, signature, values), values[2], array.dtype)
 
     return types.void(array, start, vector), generate
 
 
-def _lane_addresses(context: Any, builder: Any, signature: Any, values: Any, count: int) -> list[Any]:
-    data = context.make_array(signature.args[0])(context, builder, values[0]).data
-    starts = context.make_array(signature.args[1])(context, builder, values[1]).data
-    base, row = builder.gep(data, [values[3]]), builder.gep(starts, [values[2]])
-    return [builder.gep(base, [builder.load(builder.gep(row, [_INT64(lane)]))]) for lane in range(count)]
-
-
-@_primitive
+@primitive
 def gather(_: Any, array: Any, starts: Any, row: Any, offset: Any, lanes: Any) -> Any:
     """`array[starts[row + lane] + offset]` for each lane, unchecked."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        vector = ir.Constant(ir.VectorType(_DOUBLE, lanes.count), None)
-        for lane, address in enumerate(_lane_addresses(context, builder, signature, values, lanes.count)):
-            vector = builder.insert_element(vector, builder.load(address), _INT32(lane))
+        vector = ir.Constant(signature.return_type.llvm, None)
+        for lane, pointer in enumerate(lane_addresses(context, builder, signature, values, lanes.count)):
+            vector = builder.insert_element(vector, builder.load(pointer), INT32(lane))
         return vector
 
-    return _VectorType(lanes.count)(array, starts, types.int64, types.int64, lanes), generate
+    return VectorType(array.dtype, lanes.count)(array, starts, types.int64, types.int64, lanes), generate
 
 
-@_primitive
-def scatter(_: Any, array: Any, starts: Any, row: Any, offset: Any, vector: Any) -> Any:
-    """The reverse of `gather`."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        for lane, address in enumerate(_lane_addresses(context, builder, signature, values, vector.count)):
-            builder.store(builder.extract_element(values[4], _INT32(lane)), address)
-
-    return types.void(array, starts, types.int64, types.int64, vector), generate
-
-
-@_primitive
+@primitive
 def fill(_: Any, value: Any, lanes: Any) -> Any:
+    """In float32 for a value of that type, and else in float64."""
+    scalar = types.float32 if value == types.float32 else types.float64
+
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _splat(builder, values[0], lanes.count)
+        return splat(builder, values[0], lanes.count)
 
-    return _VectorType(lanes.count)(types.float64, lanes), generate
+    return VectorType(scalar, lanes.count)(scalar, lanes), generate
 
 
-@_primitive
+@primitive
+def single(_: Any, vector: Any) -> Any:
+    """`vector`, rounded to float32."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return codegen.convert(builder, values[0], types.float32)
+
+    return VectorType(types.float32, vector.count)(vector), generate
+
+
+@primitive
+def is_single(_: Any, vector: Any) -> Any:
+    """Whether it is in float32: a constant, so a branch on it costs nothing."""
+    return types.boolean(vector), lambda context, *_: context.get_constant(
+        types.boolean, vector.scalar == types.float32
+    )
+
+
+@primitive
 def replace(_: Any, vector: Any, lane: Any, value: Any) -> Any:
     """A copy of `vector` with `value` in one lane."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.insert_element(values[0], values[2], values[1])
 
-    return vector(vector, types.int64, types.float64), generate
+    return vector(vector, types.int64, vector.scalar), generate
 
 
-@_primitive
+@primitive
 def _extract(_: Any, vector: Any, lane: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.extract_element(*values)
 
-    return types.float64(vector, types.int64), generate
+    return vector.scalar(vector, types.int64), generate
 
 
-@_primitive
+@primitive
+def any_above(_: Any, vector: Any, limit: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        is_above = builder.fcmp_ordered(">", *_as_vectors(context, builder, signature, values))
+        bits = ir.IntType(vector.count)
+        return builder.icmp_unsigned("!=", builder.bitcast(is_above, bits), bits(0))
+
+    return types.boolean(vector, limit), generate
+
+
+@primitive
 def prefetch(_: Any, array: Any, start: Any, rows: Any, lanes: Any) -> Any:
     """Ask for the first cache lines of `len(rows)` vectors. The hardware follows on by itself."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        first, last = _address(context, builder, signature, values, _DOUBLE), rows.count * lanes.count - 1
-        for offset in [*range(0, last, _CACHE_LINE), last][:8]:
-            line = builder.gep(first, [_INT64(offset)])
-            _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _INT32(0), _INT32(3), _INT32(1))
+        first, last = address(context, builder, signature, values), rows.count * lanes.count - 1
+        for offset in [*range(0, last, 8 * _CACHE_LINE // array.dtype.bitwidth), last][:8]:
+            line = builder.bitcast(builder.gep(first, [INT64(offset)]), cgutils.voidptr_t)
+            codegen.call(builder, "llvm.prefetch.p0", ir.VoidType(), line, INT32(0), INT32(3), INT32(1))
 
     return types.void(array, start, rows, lanes), generate
 
@@ -202,25 +181,31 @@ def _lanewise(emit: Callable[..., Any], arity: int) -> Any:
         2: lambda _, a, b: typed(a, b),
         4: lambda _, a, b, c, d: typed(a, b, c, d),
     }
-    return _primitive(by_arity[arity])
+    return primitive(by_arity[arity])
 
 
 def _llvm_function(name: str) -> Any:
-    return _lanewise(lambda builder, x: _call(builder, f"llvm.{name}.v{x.type.count}f64", x.type, x), 1)
+    def emit(builder: Any, x: Any) -> Any:
+        return codegen.call(builder, f"llvm.{name}.v{x.type.count}{x.type.element.intrinsic_name}", x.type, x)
+
+    return _lanewise(emit, 1)
+
+
+def _as_integers(builder: Any, x: Any) -> Any:
+    return builder.bitcast(x, ir.VectorType(INT32 if x.type.element == ir.FloatType() else INT64, x.type.count))
 
 
 def _shifted(direction: str) -> Any:
     def emit(builder: Any, x: Any) -> Any:
-        bits = builder.bitcast(x, ir.VectorType(_INT64, x.type.count))
-        mantissa_length = ir.Constant(bits.type, [52] * x.type.count)
+        bits = _as_integers(builder, x)
+        mantissa_length = ir.Constant(bits.type, [23 if bits.type.element == INT32 else 52] * x.type.count)
         return builder.bitcast(getattr(builder, direction)(bits, mantissa_length), x.type)
 
     return _lanewise(emit, 1)
 
 
 def _bitwise_or(builder: Any, left: Any, right: Any) -> Any:
-    bits = ir.VectorType(_INT64, left.type.count)
-    return builder.bitcast(builder.or_(builder.bitcast(left, bits), builder.bitcast(right, bits)), left.type)
+    return builder.bitcast(builder.or_(_as_integers(builder, left), _as_integers(builder, right)), left.type)
 
 
 def _reduction(combine: Callable[..., Any]) -> Any:
@@ -229,15 +214,15 @@ def _reduction(combine: Callable[..., Any]) -> Any:
     def fold(builder: Any, vector: Any) -> Any:
         count, half = vector.type.count, vector.type.count // 2
         if count == 1:
-            return builder.extract_element(vector, _INT32(0))
-        halves = (_shuffle(builder, vector, vector, range(at, at + half)) for at in (0, half))
+            return builder.extract_element(vector, INT32(0))
+        halves = (shuffle(builder, vector, vector, range(at, at + half)) for at in (0, half))
         result = fold(builder, combine(builder, *halves))
         if count % 2:
-            result = combine(builder, result, builder.extract_element(vector, _INT32(count - 1)))
+            result = combine(builder, result, builder.extract_element(vector, INT32(count - 1)))
         return result
 
-    return _primitive(
-        lambda _, vector: (types.float64(vector), lambda _c, builder, _s, values: fold(builder, values[0]))
+    return primitive(
+        lambda _, vector: (vector.scalar(vector), lambda _c, builder, _s, values: fold(builder, values[0]))
     )
 
 

@@ -13,19 +13,21 @@ import functools
 import itertools
 import os
 import queue
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import numba
+import numpy as np
 
-from gradmethods.arrays import require_count
+from gradmethods.arrays import Integers, frozen, require_count
+from gradmethods.compiled import team
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
-Span = tuple[int, int]
+Spans: TypeAlias = Integers
+"""A row (start, stop) for each part."""
 
-_MAX_PARTS = 16
-_ENTRIES_PER_PART = 200_000  # about 0.1 ms of work: less than that does not pay for waking a thread
+_ENTRIES_FOR_TWO_PARTS = 100_000  # about 30 µs of work
 
 _limit: contextvars.ContextVar[int] = contextvars.ContextVar("threads")
 _enclosing_job: contextvars.ContextVar["_Job | None"] = contextvars.ContextVar("job", default=None)
@@ -48,24 +50,29 @@ def threads(count: int) -> Iterator[None]:
 
 
 def part_count(entries: int) -> int:
-    """How many parts a job over that many table entries is cut into: a power of two."""
-    return min(_MAX_PARTS, 1 << max(0, (int(entries) // _ENTRIES_PER_PART).bit_length() - 1))
+    """How many parts a job over that many table entries is cut into. It doubles as the job grows fourfold."""
+    return min(team.MAX_PARTS, 1 << ((int(entries) // _ENTRIES_FOR_TWO_PARTS).bit_length() + 1) // 2)
 
 
-def spans(count: int, entries: int) -> list[Span]:
+def as_spans(pairs: Iterable[tuple[int, int]]) -> Spans:
+    return frozen(np.array(list(pairs), np.int64))
+
+
+@functools.lru_cache(maxsize=256)
+def spans(count: int, entries: int) -> Spans:
     """Even ranges that cover `count` items, which hold `entries` numbers between them."""
-    if entries < 2 * _ENTRIES_PER_PART:
-        return [(0, count)]
     parts = part_count(entries)
-    return list(itertools.pairwise(count * part // parts for part in range(parts + 1)))
+    return as_spans(itertools.pairwise(count * part // parts for part in range(parts + 1)))
 
 
-def run_spans(kernel: Callable[..., _Result], parts: Sequence[Span], *arguments: Any) -> list[_Result]:
-    """Call `kernel(start, stop, *arguments)` for each part."""
+def run_spans(kernel: Callable[..., _Result], parts: Spans, *arguments: Any) -> list[_Result]:
+    """Call `kernel(start, stop, *arguments)` for each part. It returns a float, up to four, or nothing."""
     stop_if_abandoned()
-    if len(parts) == 1:
-        return [kernel(*parts[0], *arguments)]
-    return thread_map(lambda part: kernel(*part, *arguments), parts)
+    if len(parts) == 1 or (workers := min(thread_count(), len(parts))) <= 1:
+        return [kernel(start, stop, *arguments) for start, stop in parts.tolist()]
+    rows = team.shared(kernel)(_pool(os.getpid()).watched_board(workers), workers, parts, *arguments)
+    results: list[_Result] = (rows[:, 0] if rows.shape[1] == 1 else rows).tolist()
+    return results
 
 
 def thread_map(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
@@ -75,8 +82,9 @@ def thread_map(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> 
         return [function(item) for item in items]
     job, seats = _Job(function, items, workers), [_thread.allocate_lock() for _ in range(workers - 1)]
     try:
-        _pool(os.getpid()).invite(job, seats)
-        job.work(0)
+        for worker, seat in enumerate(seats, 1):
+            _pool(os.getpid()).submit(worker, functools.partial(job.work, worker, seat))
+        job.work(0, _thread.allocate_lock())
         for seat in seats:
             with seat:  # a helper holds its seat while it works, and one that comes later finds nothing to do
                 pass
@@ -106,8 +114,9 @@ class _Job:
         self.results: list[Any] = [None] * len(items)
         self.errors: list[BaseException] = []
 
-    def work(self, worker: int) -> None:
-        self._context.copy().run(self._take_items, len(self.results) * worker // self._workers)
+    def work(self, worker: int, seat: _thread.LockType) -> None:
+        with seat:
+            self._context.copy().run(self._take_items, len(self.results) * worker // self._workers)
 
     def _take_items(self, first: int) -> None:
         _limit.set(1)
@@ -123,25 +132,36 @@ class _Job:
 
 
 class _Pool:
+    """Helper threads, numbered from 1. Each has its own queue, and sleeps while that is empty."""
+
     def __init__(self) -> None:
-        self._invitations: queue.SimpleQueue[tuple[_Job, int, _thread.LockType]] = queue.SimpleQueue()
-        self._size = 0
+        self._queues: dict[int, queue.SimpleQueue[Callable[[], object]]] = {}
+        self._board = team.new_board()
+        self._watching: set[int] = set()
+        team.watch(self._board, 0)  # compiled here, so that no helper is in the compiler at a fork or at exit
 
-    def invite(self, job: _Job, seats: list[_thread.LockType]) -> None:
-        while self._size < len(seats):
-            _thread.start_new_thread(self._serve, ())
-            self._size += 1
-        for worker, seat in enumerate(seats, 1):
-            self._invitations.put((job, worker, seat))
+    def submit(self, helper: int, task: Callable[[], object]) -> None:
+        if helper not in self._queues:
+            tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+            _thread.start_new_thread(_serve, (tasks,))
+            self._queues[helper] = tasks
+        self._queues[helper].put(task)
 
-    def _serve(self) -> None:
-        while True:
-            self._help(*self._invitations.get())
+    def watched_board(self, workers: int) -> Integers:
+        for helper in range(1, workers):
+            if helper not in self._watching and (helper not in self._queues or self._queues[helper].empty()):
+                self.submit(helper, functools.partial(self._watch, helper))
+        return self._board
 
-    @staticmethod
-    def _help(job: _Job, worker: int, seat: _thread.LockType) -> None:
-        with seat:
-            job.work(worker)
+    def _watch(self, helper: int) -> None:
+        self._watching.add(helper)
+        team.watch(self._board, helper)
+        self._watching.discard(helper)
+
+
+def _serve(tasks: queue.SimpleQueue[Callable[[], object]]) -> None:
+    while True:
+        tasks.get()()
 
 
 @functools.cache

@@ -7,11 +7,16 @@ from gradmethods.compiled import simd
 from gradmethods.compiled.jit import helper, inline
 from gradmethods.compiled.simd import SINGLE, STREAM, Vector, Width, load, store
 
-_LN2_HIGH, _LN2_LOW = 6.93147180369123816490e-01, 1.90821492927058770002e-10
-_TWO_52 = 2.0**52
-_ROUNDER = 1.5 * _TWO_52 + 1023  # adding it leaves round(x) + 1023 in the low bits
+_LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.42860682030941723212e-06  # the first has 15 bits, so its multiples are exact
 _EXP_SERIES = tuple(1 / math.factorial(k) for k in range(13, -1, -1))
 _ATANH_SERIES = tuple(2 / k for k in range(19, 0, -2))
+_SHORT_EXP_SERIES, _SHORT_ATANH_SERIES = _EXP_SERIES[-8:], _ATANH_SERIES[-4:]
+
+
+@inline
+def _format_of(x: Vector) -> tuple[float, float]:
+    """The power of two at which the mantissa's last bit is worth 1, and the exponent's bias."""
+    return (2.0**23, 127.0) if simd.is_single(x) else (2.0**52, 1023.0)
 
 
 @inline
@@ -26,23 +31,43 @@ def _polynomial(coefficients: tuple[float, ...], x: Vector) -> Vector:
 
 @inline
 def exp(x: Vector) -> Vector:
-    """exp(x) to a few ulp for x ≤ 709, and 0 from −708 down and for NaN."""
-    biased = x * (1 / math.log(2)) + _ROUNDER
-    power = biased - _ROUNDER
-    remainder = x - power * _LN2_HIGH - power * _LN2_LOW
-    value = _polynomial(_EXP_SERIES, remainder) * simd.bits_into_exponent(biased)
-    return simd.if_above(x, -708.0, value, 0.0)
+    """exp(x) to a few ulp for x ≤ 709, and 0 from −708 down and for NaN. In float32 the limits are 88 and −87."""
+    unit, bias = _format_of(x)
+    rounder = 1.5 * unit + bias  # adding it leaves round(x) + bias in the low bits
+    biased = x * (1 / math.log(2)) + rounder
+    twos = biased - rounder
+    rest = x - twos * _LN2_HIGH - twos * _LN2_LOW
+    series = _polynomial(_SHORT_EXP_SERIES, rest) if simd.is_single(x) else _polynomial(_EXP_SERIES, rest)
+    return simd.if_above(x, -87.0 if simd.is_single(x) else -708.0, series * simd.bits_into_exponent(biased), 0.0)
 
 
 @inline
 def log(x: Vector) -> Vector:
-    """log(x) to a few ulp, for x between 1e-307 and 1e307."""
-    # x = 2^power · m with m in [√½, √2), and log m = 2 atanh((m − 1) / (m + 1)).
+    """log(x) to a few ulp, for x between 1e-307 and 1e307, or 1e-37 and 1e37 in float32."""
+    # x = 2^twos · m with m in [√½, √2), and log m = 2 atanh((m − 1) / (m + 1)).
+    unit, bias = _format_of(x)
     biased = simd.bits_from_exponent(x * math.sqrt(2))
-    power = simd.bitwise_or(biased, _TWO_52) - (_TWO_52 + 1023)
+    twos = simd.bitwise_or(biased, unit) - (unit + bias)
     scale = simd.bits_into_exponent(biased)
     s = (x - scale) / (x + scale)
-    return power * _LN2_HIGH + (s * _polynomial(_ATANH_SERIES, s * s) + power * _LN2_LOW)
+    series = _polynomial(_SHORT_ATANH_SERIES, s * s) if simd.is_single(x) else _polynomial(_ATANH_SERIES, s * s)
+    return twos * _LN2_HIGH + (s * series + twos * _LN2_LOW)
+
+
+@inline
+def power(x: Vector, rho: Vector | float, common_rho: float) -> Vector:
+    """x^ρ for ρ in (0, 1], quickest near x = 1. `common_rho` is the ρ that all lanes share, if any."""
+    if common_rho == 1:
+        return x
+    d = x - 1.0
+    if simd.any_above(simd.absolute(d), 0.1 if simd.is_single(x) else 3e-3):
+        return simd.sqrt(x) if common_rho == 0.5 else exp(log(x) * rho)
+    # Five terms of the binomial series are exact to rounding here.
+    c2 = rho * (rho - 1) * (1 / 2)
+    c3 = c2 * (rho - 2) * (1 / 3)
+    c4 = c3 * (rho - 3) * (1 / 4)
+    c5 = c4 * (rho - 4) * (1 / 5)
+    return ((((d * c5 + c4) * d + c3) * d + c2) * d + rho) * d + 1.0
 
 
 @helper

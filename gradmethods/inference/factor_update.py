@@ -8,7 +8,8 @@ import numpy as np
 from gradmethods.arrays import Floats, frozen
 from gradmethods.compiled import simd
 from gradmethods.compiled.jit import helper, kernel
-from gradmethods.compiled.simd import Vector, Width, gather, load, scatter
+from gradmethods.compiled.lanes import entry, set_entry
+from gradmethods.compiled.simd import Vector, Width, gather, load
 from gradmethods.compiled.threads import run_spans, spans
 from gradmethods.compiled.vector_math import exp, exp_range, log
 from gradmethods.model.graph import FactorGraph, Layout
@@ -17,15 +18,16 @@ from gradmethods.model.schedule import schedule
 from gradmethods.model.tables import (
     Batch,
     Steps,
-    entry,
     fill_batch,
     fold,
-    gather_entries,
+    gather_messages,
+    gather_tables,
     messages_of,
     new_batch,
     outer,
     peak_of,
-    set_entry,
+    scatter_messages,
+    scatter_tables,
     slot_place,
     slots_of,
     table_of,
@@ -46,6 +48,7 @@ class Factors(NamedTuple):
 
 class Workspace(NamedTuple):
     table: Floats
+    potentials: Floats
     cavities: Floats
     sums: Floats
 
@@ -69,8 +72,8 @@ def evaluate_factors(graph: FactorGraph, factors: Factors, cavities: Floats, mar
 
 @kernel
 def new_workspace(layout: Layout, lanes: Width) -> Workspace:
-    slots = layout.widest_factor * len(lanes)
-    return Workspace(np.empty(layout.largest_table * len(lanes)), np.empty(slots), np.empty(slots))
+    entries, slots = layout.largest_table * len(lanes), layout.widest_factor * len(lanes)
+    return Workspace(np.empty(entries), np.empty(entries), np.empty(slots), np.empty(slots))
 
 
 @helper
@@ -78,17 +81,19 @@ def _fill_table(factors: Factors, batch: Batch, work: Workspace, in_logs: bool, 
     """The unnormalised marginal. Overwrites `work.sums`."""
     layout, factor = factors.layout, batch.factor[0]
     if in_logs:
+        gather_tables(layout, batch, factors.theta, work.potentials, lanes)
         outer(layout, factor, work.cavities, work.table, False, lanes)
         rho, peak = gather(factors.rho, batch.factor, 0, 0, lanes), gather(factors.peaks, batch.factor, 0, 0, lanes)
         for k in range(table_of(layout, factor)[1]):
-            potential = gather(factors.theta, batch.table, 0, k, lanes) / rho - peak
+            potential = entry(work.potentials, k, lanes) / rho - peak
             set_entry(work.table, k, entry(work.table, k, lanes) + potential, lanes)
         return
     for at in range(messages_of(layout, factor)[1]):
         set_entry(work.sums, at, exp(entry(work.cavities, at, lanes)), lanes)
     outer(layout, factor, work.sums, work.table, True, lanes)
+    gather_tables(layout, batch, factors.scaled, work.potentials, lanes)
     for k in range(table_of(layout, factor)[1]):
-        set_entry(work.table, k, entry(work.table, k, lanes) * gather(factors.scaled, batch.table, 0, k, lanes), lanes)
+        set_entry(work.table, k, entry(work.table, k, lanes) * entry(work.potentials, k, lanes), lanes)
 
 
 @helper
@@ -152,11 +157,10 @@ def _evaluate(
     batch, work = new_batch(layout, lanes), new_workspace(layout, lanes)
     while step < stop:
         step = fill_batch(batch, layout, steps, step, stop, lanes)
-        size, count = table_of(layout, batch.factor[0])[1], messages_of(layout, batch.factor[0])[1]
-        gather_entries(cavities, batch.message, count, work.cavities, lanes)
+        size = table_of(layout, batch.factor[0])[1]
+        gather_messages(layout, batch, cavities, work.cavities, lanes)
         shifts, log_total, in_logs = update_factors(factors, batch, work, lanes)
-        for at in range(count):
-            scatter(log_sums, batch.message, 0, at, entry(work.sums, at, lanes))
+        scatter_messages(layout, batch, log_sums, work.sums, lanes)
         weight = gather(factors.rho, batch.factor, 0, 0, lanes) * load(batch.is_real, 0, lanes)
         total += simd.total(weight * (log_total + shifts + gather(factors.peaks, batch.factor, 0, 0, lanes)))
 
@@ -168,5 +172,6 @@ def _evaluate(
             mass += entry(work.table, k, lanes)
         scale = 1.0 / mass
         for k in range(size):
-            scatter(marginals, batch.table, 0, k, entry(work.table, k, lanes) * scale)
+            set_entry(work.table, k, entry(work.table, k, lanes) * scale, lanes)
+        scatter_tables(layout, batch, marginals, work.table, lanes)
     return total

@@ -7,7 +7,8 @@ import numpy as np
 from gradmethods.arrays import Floats
 from gradmethods.compiled import simd
 from gradmethods.compiled.jit import kernel
-from gradmethods.compiled.simd import Width, gather, scatter
+from gradmethods.compiled.lanes import entry, set_entry
+from gradmethods.compiled.simd import Width, gather
 from gradmethods.inference.factor_update import (
     Factors,
     evaluate_factors,
@@ -23,18 +24,21 @@ from gradmethods.inference.messages import (
     message_floor,
     normalise,
 )
+from gradmethods.inference.rough_sweeps import RoughSweeps
 from gradmethods.model.counting import CountingNumbers
 from gradmethods.model.model import Model
 from gradmethods.model.moments import node_entries
+from gradmethods.model.packing import Packing
 from gradmethods.model.schedule import schedule
 from gradmethods.model.tables import (
     Steps,
-    entry,
     fill_batch,
-    gather_entries,
+    gather_messages,
+    gather_nodes,
     messages_of,
     new_batch,
-    set_entry,
+    scatter_messages,
+    scatter_nodes,
     slot_place,
     slots_of,
 )
@@ -44,7 +48,7 @@ _LOG_NEGLIGIBLE = math.log(NEGLIGIBLE)
 
 class GeneralSweeps:
     def __init__(self, model: Model, counting: CountingNumbers, messages: Floats | None) -> None:
-        self._model, self._rho = model, counting.factors
+        self._model, self._counting, self._rho = model, counting, counting.factors
         self._messages = np.zeros(model.graph.message_size) if messages is None else messages.copy()
         self._refresh_beliefs()
         self._factors = prepare_factors(model, counting.factors)
@@ -71,6 +75,14 @@ class GeneralSweeps:
         results = schedule(self._model.graph).sweep(_sweep, *arguments)
         self._is_stale = any(jump > 1e3 for _, jump in results)
         return max((change for change, _ in results), default=0.0)
+
+    def rough(self, packing: Packing) -> RoughSweeps:
+        return RoughSweeps(packing, self._counting, self._factors.scaled, self.beliefs(), exponentials(self._messages))
+
+    def adopt(self, rough: RoughSweeps) -> None:
+        rough.unpack(self._messages)
+        np.log(self._messages, out=self._messages)
+        self._refresh_beliefs()
 
     def finish(self) -> tuple[Floats, Floats, bool]:
         """The marginals, the messages, and whether those are logs."""
@@ -103,17 +115,14 @@ def _sweep(
     while step < stop:
         step = fill_batch(batch, layout, steps, step, stop, lanes)
         factor, rho = batch.factor[0], gather(factors.rho, batch.factor, 0, 0, lanes)
-        gather_entries(messages, batch.message, messages_of(layout, factor)[1], own_messages, lanes)
-        for slot in slots_of(layout, factor):
-            start, states, row = slot_place(layout, factor, slot, lanes)
-            for at in range(start, start + states):
-                belief = gather(beliefs, batch.node, row, at - start, lanes)
-                set_entry(own_beliefs, at, belief, lanes)
-                set_entry(work.cavities, at, belief - entry(own_messages, at, lanes), lanes)
+        gather_messages(layout, batch, messages, own_messages, lanes)
+        gather_nodes(layout, batch, beliefs, own_beliefs, lanes)
+        for at in range(messages_of(layout, factor)[1]):
+            set_entry(work.cavities, at, entry(own_beliefs, at, lanes) - entry(own_messages, at, lanes), lanes)
         update_factors(factors, batch, work, lanes)
 
         for slot in slots_of(layout, factor):
-            start, states, row = slot_place(layout, factor, slot, lanes)
+            start, states, _ = slot_place(layout, factor, slot, lanes)
             peak = simd.fill(-math.inf, lanes)
             for at in range(start, start + states):
                 belief, message = entry(own_beliefs, at, lanes), entry(own_messages, at, lanes)
@@ -122,9 +131,11 @@ def _sweep(
                 change = simd.maximum(change, simd.if_above(belief, _LOG_NEGLIGIBLE, simd.absolute(rise), growth))
                 move = simd.maximum(rise * (1 - damping), floor - message)
                 jump = simd.maximum(jump, simd.absolute(move))
-                scatter(beliefs, batch.node, row, at - start, belief + rho * move)
+                set_entry(own_beliefs, at, belief + rho * move, lanes)
                 set_entry(own_messages, at, message + move, lanes)
                 peak = simd.maximum(peak, simd.if_above(belief, -math.inf, message + move, -math.inf))
             for at in range(start, start + states):  # a message's scale means nothing, so keep it from drifting
-                scatter(messages, batch.message, 0, at, simd.minimum(entry(own_messages, at, lanes) - peak, 0.0))
+                set_entry(own_messages, at, simd.minimum(entry(own_messages, at, lanes) - peak, 0.0), lanes)
+        scatter_messages(layout, batch, messages, own_messages, lanes)
+        scatter_nodes(layout, batch, beliefs, own_beliefs, lanes)
     return simd.largest(change), simd.largest(jump)

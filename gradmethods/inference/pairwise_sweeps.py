@@ -10,25 +10,23 @@ import numpy as np
 
 from gradmethods.arrays import Floats, Integers, frozen
 from gradmethods.compiled import buffers, simd
-from gradmethods.compiled.jit import inline, kernel
-from gradmethods.compiled.simd import Vector, Width, load, store
+from gradmethods.compiled.jit import kernel
+from gradmethods.compiled.simd import Width, load, store
 from gradmethods.compiled.threads import run_spans, spans
-from gradmethods.compiled.vector_math import contract, exp, exp_range, log, times_table
+from gradmethods.compiled.vector_math import contract, exp_range, power, times_table
+from gradmethods.inference.detour import OutOfRangeError
 from gradmethods.inference.messages import belief_sums, exponentials
+from gradmethods.inference.rough_sweeps import RoughSweeps
 from gradmethods.model.counting import CountingNumbers
 from gradmethods.model.model import Model
+from gradmethods.model.packing import Packing
 from gradmethods.model.schedule import prefetch_step, schedule
+from gradmethods.model.support import pruned_unaries
 from gradmethods.model.tables import Steps
 
 # Within these limits no product of a belief, a message and a table entry leaves float64's normal range.
 _MAX_EXPONENT = 60.0
 _MIN_BELIEF = 1e-150
-
-_NEAR_ONE = 3e-3
-
-
-class OutOfRangeError(ArithmeticError):
-    """The numbers have left the range in which probabilities are safe: the general path must take over."""
 
 
 def suits(model: Model, counting: CountingNumbers) -> bool:
@@ -38,18 +36,20 @@ def suits(model: Model, counting: CountingNumbers) -> bool:
 class PairwiseSweeps:
     def __init__(self, model: Model, counting: CountingNumbers, messages: Floats | None) -> None:
         graph = self._graph = model.graph
-        self._rho, self._schedule = counting.factors, schedule(graph)
+        self._model, self._counting, self._rho, self._schedule = model, counting, counting.factors, schedule(graph)
+        self._is_cold = messages is None
+        """Whether the messages are all 1, which a detour saves writing out."""
         self._values = buffers.empty(graph.size)
         self._beliefs, self._tables = self._values[: graph.node_size], self._values[graph.node_size :]
         self._edges = spans(graph.n_factors, graph.size)
         self._variables = spans(graph.n_variables, 4 * graph.node_size)
         if messages is not None and max(messages.max(), -messages.min()) > 2 * _MAX_EXPONENT:
             raise OutOfRangeError
-        self._messages = buffers.full(graph.message_size, 1.0) if messages is None else exponentials(messages)
-        sums = belief_sums(model, self._rho, messages)
+        self._messages = buffers.empty(graph.message_size) if messages is None else exponentials(messages)
+        sums = pruned_unaries(model) if messages is None else frozen(belief_sums(model, self._rho, messages))
         if min(run_spans(_softmax, self._variables, sums, self._beliefs, graph.lanes)) < math.log(_MIN_BELIEF):
             raise OutOfRangeError
-        potentials, is_uniform = model.theta[graph.node_size :], counting.smallest == counting.largest
+        potentials, is_uniform = model.theta[graph.node_size :], counting.common > 0
         run_spans(_exponentiate, self._edges, potentials, self._rho, is_uniform, self._tables, graph.lanes)
 
     def beliefs(self) -> Floats:
@@ -61,11 +61,27 @@ class PairwiseSweeps:
 
     def sweep(self, damping: float) -> float:
         """Update each edge's messages. Returns the largest relative change in one."""
+        if self._is_cold:
+            buffers.fill(self._messages, 1.0)
         arguments = self._tables, self._rho, self._messages, self._beliefs, damping, self._graph.lanes
-        change = max(self._schedule.sweep(_sweep, *arguments))
+        change, self._is_cold = max(self._schedule.sweep(_sweep, *arguments)), False
         if change == math.inf:
             raise OutOfRangeError
         return change
+
+    def rough(self, packing: Packing) -> RoughSweeps:
+        messages = 1.0 if self._is_cold else self._messages
+        return RoughSweeps(packing, self._counting, self._values, self._beliefs, messages)
+
+    def adopt(self, rough: RoughSweeps) -> None:
+        """Take its messages. Its beliefs have drifted from them by rounding, so they are formed anew."""
+        lanes = self._graph.lanes
+        rough.unpack(self._messages)
+        if not self._is_cold:
+            run_spans(_softmax, self._variables, pruned_unaries(self._model), self._beliefs, lanes)
+        self._is_cold = False
+        self._schedule.visit(_absorb, self._rho, self._messages, self._beliefs, lanes)
+        run_spans(_normalise, self._variables, self._beliefs, lanes)
 
     def finish(self) -> tuple[Floats, Floats, bool]:
         """The marginals, the messages, and whether those are logs."""
@@ -74,26 +90,6 @@ class PairwiseSweeps:
         run_spans(_edge_marginals, self._edges, ends, self._tables, self._messages, self._beliefs, graph.lanes)
         run_spans(_normalise, self._variables, self._beliefs, graph.lanes)
         return self._values, frozen(self._messages), False
-
-
-@inline
-def _power(x: Vector, y: Vector, rho: float) -> tuple[Vector, Vector]:
-    if rho == 1:
-        return x, y
-    if rho == 0.5:
-        return simd.sqrt(x), simd.sqrt(y)
-    dx, dy = x - 1.0, y - 1.0
-    if simd.largest(simd.maximum(simd.absolute(dx), simd.absolute(dy))) > _NEAR_ONE:
-        return exp(log(x) * rho), exp(log(y) * rho)
-    # Most updates are small, and then five terms of the binomial series are exact to rounding.
-    c2 = rho * (rho - 1) / 2
-    c3 = c2 * (rho - 2) * (1 / 3)
-    c4 = c3 * (rho - 3) / 4
-    c5 = c4 * (rho - 4) * (1 / 5)
-    return (
-        ((((dx * c5 + c4) * dx + c3) * dx + c2) * dx + rho) * dx + 1.0,
-        ((((dy * c5 + c4) * dy + c3) * dy + c2) * dy + rho) * dy + 1.0,
-    )
 
 
 @kernel
@@ -108,8 +104,8 @@ def _sweep(
     damping: float,
     lanes: Width,
 ) -> float:
-    """Returns the largest undamped change, or infinity where a belief came near to underflow."""
-    states = len(lanes)
+    """Returns the largest undamped change, or infinity where a number came near the end of float64's range."""
+    states, zero = len(lanes), 0.0
     highest = lowest = rarest = simd.fill(1.0, lanes)
     for step in range(np.uint64(start), np.uint64(stop)):
         prefetch_step(steps, step, stop, tables, messages, beliefs, lanes)
@@ -123,19 +119,30 @@ def _sweep(
 
         # Dividing by the edge's own Z makes each ratio the edge's marginal over the belief.
         scale = (1 - damping) / simd.total(new_j * cavity_j)
+        zero += scale * 0.0  # NaN, once anything has overflowed
         ratio_i, ratio_j = new_i * inverse_i * scale + damping, new_j * inverse_j * scale + damping
         store(messages, at_i, old_i * ratio_i)
         store(messages, at_j, old_j * ratio_j)
-        gain_i, gain_j = _power(ratio_i, ratio_j, rho[np.uint64(edge)])
-        store(beliefs, i, belief_i * gain_i)
-        store(beliefs, j, belief_j * gain_j)
+        weight = rho[np.uint64(edge)]
+        store(beliefs, i, belief_i * power(ratio_i, weight, weight))
+        store(beliefs, j, belief_j * power(ratio_j, weight, weight))
 
         highest = simd.maximum(highest, simd.maximum(ratio_i, ratio_j))
         lowest = simd.minimum(lowest, simd.minimum(ratio_i, ratio_j))
         rarest = simd.minimum(rarest, simd.if_above(belief_i, 0.0, belief_i, 1.0))
         rarest = simd.minimum(rarest, simd.if_above(belief_j, 0.0, belief_j, 1.0))
     change: float = max(simd.largest(highest), 1 / simd.smallest(lowest))
-    return math.log(change) / (1 - damping) if simd.smallest(rarest) >= _MIN_BELIEF else math.inf
+    return math.log(change) / (1 - damping) if simd.smallest(rarest) >= _MIN_BELIEF and zero == 0 else math.inf
+
+
+@kernel
+def _absorb(start: int, stop: int, steps: Steps, rho: Floats, messages: Floats, beliefs: Floats, lanes: Width) -> None:
+    """Multiply the beliefs by m^ρ."""
+    for step in range(np.uint64(start), np.uint64(stop)):
+        edge, weight = steps[step, 0], rho[np.uint64(steps[step, 0])]
+        for end in range(2):
+            node, message = steps[step, 1 + end] * len(lanes), load(messages, (2 * edge + end) * len(lanes), lanes)
+            store(beliefs, node, load(beliefs, node, lanes) * power(message, weight, weight))
 
 
 @kernel

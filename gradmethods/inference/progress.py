@@ -10,6 +10,7 @@ _NEAR_ROUNDING = 1e-12
 _ROUNDING_PATIENCE = 12
 _EARLY = 8  # iterations before which a known rate counts for more than the one seen
 _TRANSIENT = 1e-4  # until the change is down by this much, a slow mode may hide behind the fast ones
+_MARGIN = 1.4
 _MIN_RATE = 0.3  # a few sweeps can look faster than the iteration is
 
 
@@ -54,6 +55,22 @@ class Progress:
         """The error estimate, or the last change where the iteration does not contract."""
         return self.error if self.error < math.inf or not self._changes else self._changes[-1]
 
+    def sweeps_until(self, change: float) -> float:
+        """How many more iterations should bring the change down to that, from 1 if none has run."""
+        latest, rate = self._changes[-1] if self._changes else 1.0, min(max(self.rate, _MIN_RATE), 0.99)
+        return math.log(change / latest) / math.log(rate) if latest > change else 0.0
+
+    def is_nearly_within(self, tol: float) -> bool:
+        """Whether one more iteration should converge, with something to spare."""
+        shrinkage = _MARGIN * self.rate
+        return self.error * shrinkage <= tol and self._is_telling(self._changes[-1] * shrinkage)
+
+    def renew_patience(self) -> None:
+        self._milestones = Milestones()
+
+    def _is_telling(self, change: float) -> bool:
+        return self._known_rate is not None or change <= max(_TRANSIENT * self._changes[0], _NEAR_ROUNDING)
+
     def record(self, change: float, tol: float) -> Verdict:
         changes = self._changes
         changes.append(change)
@@ -66,14 +83,13 @@ class Progress:
             rate = max(latest, average) if window < 8 or latest < 1 else average
             if change > _NEAR_ROUNDING or rate < 0.9:
                 self.rate = max(rate, self._known_rate or 0.0) if count < _EARLY else rate
-        if count > 2 or change <= _ROUNDING:
-            self.error = change * max(self.rate, _MIN_RATE) / (1 - self.rate) if self.rate < 1 else math.inf
+        is_known = (count > 2 or change <= _ROUNDING) and self.rate < 1
+        self.error = change * max(self.rate, _MIN_RATE) / (1 - self.rate) if is_known else math.inf
         if change <= _ROUNDING and self.rate >= 1:
             self.error = change  # it landed on the fixed point, as on a tree
 
         waited = self._milestones.record(change)
-        is_telling = self._known_rate is not None or change <= max(_TRANSIENT * changes[0], _NEAR_ROUNDING)
-        if self.error <= tol and is_telling:
+        if self.error <= tol and self._is_telling(change):
             return Verdict.CONVERGED
         if change < _NEAR_ROUNDING and waited >= _ROUNDING_PATIENCE + 1 / max(1 - self.rate, 0.01):
             return Verdict.ROUNDED if self.rate < 1 else Verdict.STALLED

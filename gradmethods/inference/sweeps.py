@@ -7,9 +7,11 @@ import numpy as np
 
 from gradmethods.arrays import Floats, frozen
 from gradmethods.inference import pairwise_sweeps
+from gradmethods.inference.detour import OutOfRangeError, detour_packing, take_detour
 from gradmethods.inference.general_sweeps import GeneralSweeps
-from gradmethods.inference.pairwise_sweeps import OutOfRangeError, PairwiseSweeps
+from gradmethods.inference.pairwise_sweeps import PairwiseSweeps
 from gradmethods.inference.progress import Progress, Verdict
+from gradmethods.inference.rough_sweeps import RoughSweeps
 from gradmethods.memo import memoised
 from gradmethods.model.counting import CountingNumbers
 from gradmethods.model.graph import FactorGraph
@@ -18,6 +20,7 @@ from gradmethods.model.schedule import schedule
 
 RESCUE_DAMPING = 0.5
 _HIGH_DEGREE = 8
+_ROUGH_NOISE = 7e-7  # in the log of a message
 
 
 @memoised
@@ -48,7 +51,7 @@ def _highest_degree(graph: FactorGraph) -> int:
 
 
 class Sweeper:
-    """Message passing from given log-messages, on the tuned path for as long as that is safe.
+    """Message passing from given log-messages, on the fastest path for as long as that is safe.
 
     `rate` is how fast the sweeps that gave those messages converged.
     """
@@ -56,41 +59,60 @@ class Sweeper:
     def __init__(
         self, model: Model, counting: CountingNumbers, messages: Floats | None, rate: float | None = None
     ) -> None:
-        self._start, self._rate = (model, counting, messages), rate
+        self._model, self._counting, self._messages, self._rate = model, counting, messages, rate
+        # A marginal moves by at most half the sum of the changes in its messages' logs, and a table's by a bit more.
+        self._gain = max(1.0, 0.6 * min(_highest_degree(model.graph), _HIGH_DEGREE) * counting.largest)
+        self._may_detour = True
         self._begin(tuned=pairwise_sweeps.suits(model, counting))
 
     def _begin(self, tuned: bool) -> None:
-        model, counting, messages = self._start
         path: PairwiseSweeps | GeneralSweeps | None = None
         if tuned:
             with contextlib.suppress(OutOfRangeError):
-                path = PairwiseSweeps(*self._start)
-        self.path = path or GeneralSweeps(*self._start)
-        self._is_symmetric = messages is None and may_have_saddles(model.graph, counting)
-
-    def _sweep(self, damping: float) -> float:
-        graph, path = self._start[0].graph, self.path
-        if self._is_symmetric:
-            self._is_symmetric = False
-            weights, inverses = symmetry_breaker(graph)
-            path.tilt(weights)
-            change = path.sweep(damping)
-            path.tilt(inverses)
-            return max(change, 0.01)
-        # A marginal moves by at most half the sum of the changes in its messages' logs, and a table's by a bit more.
-        degree = _highest_degree(graph)
-        gain = max(1.0, 0.6 * min(degree, _HIGH_DEGREE) * self._start[1].largest)
-        if degree <= _HIGH_DEGREE:
-            return gain * path.sweep(damping)
-        before = path.beliefs()  # at a hub that bound is far too wide, so look at the beliefs themselves
-        return max(gain * path.sweep(damping), 2 * float(np.abs(path.beliefs() - before).max()) / (1 - damping))
+                path = PairwiseSweeps(self._model, self._counting, self._messages)
+        self.path = path or GeneralSweeps(self._model, self._counting, self._messages)
+        self._is_symmetric = self._messages is None and may_have_saddles(self._model.graph, self._counting)
 
     def run(self, tol: float, damping: float, max_sweeps: int, patience: float) -> tuple[Verdict, Progress]:
         progress, verdict = Progress(patience, self._rate), Verdict.RUNNING
         while verdict is Verdict.RUNNING and progress.iterations < max_sweeps:
+            # A warm start first shows how far it has to go.
+            is_detour = self._may_detour and (self._messages is None or progress.iterations > 0)
             try:
-                verdict = progress.record(self._sweep(damping), tol)
+                if is_detour:
+                    verdict = self._detour(progress, tol, damping, max_sweeps)
+                else:
+                    verdict = progress.record(self._exact_sweep(damping), tol)
             except OutOfRangeError:
-                self._begin(tuned=False)
-                progress = Progress(patience, self._rate)
+                self._begin(tuned=is_detour and isinstance(self.path, PairwiseSweeps))
+                self._may_detour, progress = False, Progress(patience, self._rate)
         return verdict, progress
+
+    def _detour(self, progress: Progress, tol: float, damping: float, max_sweeps: int) -> Verdict:
+        self._may_detour, noise = False, self._gain * _ROUGH_NOISE
+        if not (packing := detour_packing(self._model, self._counting, progress, tol, noise)):
+            return Verdict.RUNNING
+        rough, was_symmetric = self.path.rough(packing), self._is_symmetric
+        verdict = take_detour(lambda: self._sweep(rough, damping), progress, tol, noise, max_sweeps)
+        if verdict is Verdict.RUNNING and progress.iterations < max_sweeps:
+            self.path.adopt(rough)
+        else:
+            self._is_symmetric = was_symmetric  # the path is still where it was
+        return verdict
+
+    def _exact_sweep(self, damping: float) -> float:
+        if self._is_symmetric or _highest_degree(self._model.graph) <= _HIGH_DEGREE:
+            return self._sweep(self.path, damping)
+        before = self.path.beliefs()  # at a hub the true gain is far too large, so look at the beliefs themselves
+        change = self._sweep(self.path, damping)
+        return max(change, 2 * float(np.abs(self.path.beliefs() - before).max()) / (1 - damping))
+
+    def _sweep(self, path: PairwiseSweeps | GeneralSweeps | RoughSweeps, damping: float) -> float:
+        if not self._is_symmetric:
+            return self._gain * path.sweep(damping)
+        self._is_symmetric = False
+        weights, inverses = symmetry_breaker(self._model.graph)
+        path.tilt(weights)
+        change = path.sweep(damping)
+        path.tilt(inverses)
+        return max(change, 0.01)

@@ -44,10 +44,7 @@ def structure(graph: FactorGraph) -> Structure:
     arity = np.diff(layout.slot_start)[steps[:, 0]]
     first_coupling = offsets_of(arity * (arity - 1) // 2)
     rows, columns = _slot_pairs(layout, steps, first_coupling[-1])
-    phases = [
-        [(int(first_coupling[start]), int(first_coupling[stop])) for start, stop in phase]
-        for phase in plan.covering_phases
-    ]
+    phases = [frozen(first_coupling[phase]) for phase in plan.covering_phases]
     lanes = simd.width(len(graph.lanes) - 1) if graph.lanes else None
     variables = BlockPattern.of(sizes, members[rows], members[columns])
     within = np.arange(variables.start[-1]) - np.repeat(variables.start[:-1], sizes)

@@ -9,7 +9,7 @@ from gradmethods.arrays import Floats, Integers, frozen, offsets_of
 from gradmethods.compiled import simd
 from gradmethods.compiled.jit import kernel
 from gradmethods.compiled.simd import Width, load, store
-from gradmethods.compiled.threads import Span, run_spans, spans
+from gradmethods.compiled.threads import Spans, run_spans, spans
 from gradmethods.compiled.vector_math import add_to, contract, times_table
 from gradmethods.linalg.dense import invert, invert_rows
 
@@ -37,13 +37,13 @@ class BlockStructure:
     """A pattern, and how to go through it fast."""
 
     pattern: BlockPattern
-    phases: list[list[Span]]
+    phases: list[Spans]
     """Ranges of couplings. Those in one phase share no block row, so they may run at once."""
     lanes: Width | None
     """The size of every block, where the tuned kernels apply."""
 
     @property
-    def row_spans(self) -> list[Span]:
+    def row_spans(self) -> Spans:
         return spans(len(self.pattern.start) - 1, self.pattern.diagonal_start[-1])
 
 

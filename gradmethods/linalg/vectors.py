@@ -26,6 +26,10 @@ def combine(a: float, x: Floats, b: float, y: Floats, out: Floats | None = None)
     return out
 
 
+def copy(x: Floats, out: Floats | None = None) -> Floats:
+    return combine(1, x, 0, x[:0], out)
+
+
 @kernel
 def _dot(start: int, stop: int, x: Floats, y: Floats) -> float:
     tail = stop - (stop - start) % len(STREAM)

@@ -11,33 +11,39 @@ The conditionals come from the marginals, so there is no tape.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
-from gradmethods.arrays import Floats, frozen
+from gradmethods.arrays import Floats, Integers
 from gradmethods.compiled import buffers, simd
 from gradmethods.compiled.jit import helper, inline, kernel
-from gradmethods.compiled.simd import Vector, Width, gather, load, scatter, store
+from gradmethods.compiled.lanes import entry, set_entry
+from gradmethods.compiled.simd import Vector, Width, gather, load, store
 from gradmethods.compiled.threads import run_spans, spans
 from gradmethods.compiled.vector_math import contract
 from gradmethods.inference.reweighted import ReweightedSolution
-from gradmethods.linalg.vectors import norm
+from gradmethods.linalg.vectors import copy, norm
+from gradmethods.methods.rough_adjoint import RoughAdjoint
 from gradmethods.model.graph import Layout
-from gradmethods.model.moments import marginalise, sum_onto_variables, tilt_tables
+from gradmethods.model.moments import add_onto_variables, marginalise, tilt_edge, tilt_tables
+from gradmethods.model.packing import Packing
 from gradmethods.model.schedule import prefetch_step, schedule
 from gradmethods.model.tables import (
     Batch,
     Steps,
-    entry,
     fill_batch,
     fold,
+    fold_weighted,
+    gather_messages,
+    gather_nodes,
+    gather_tables,
     messages_of,
     new_batch,
-    outer,
-    set_entry,
+    scatter_messages,
+    scatter_nodes,
     slot_place,
     slots_of,
-    table_of,
 )
 
 _TINY = 1e-290
@@ -47,17 +53,36 @@ class Adjoint:
     def __init__(self, solution: ReweightedSolution, seeds: Floats) -> None:
         graph = self._graph = solution.model.graph
         self._marginals, self._rho, self._seeds = solution.marginals, solution.counting.factors, seeds
-        self._beliefs = seeds[: graph.node_size].copy()
+        self._solution, self._beliefs = solution, buffers.empty(graph.node_size)
         if len(seeds) > graph.node_size:
             self._slot_seeds = marginalise(graph, seeds)
             self._cavities = self._slot_seeds.copy()
-            self._beliefs += sum_onto_variables(graph, self._cavities, frozen(np.ones(graph.n_factors)))
+            self._sum_beliefs()
         else:
-            self._slot_seeds, self._cavities = np.empty(0), buffers.full(graph.message_size, 0.0)
+            self._slot_seeds, self._cavities = np.empty(0), buffers.empty(graph.message_size)
+            copy(seeds, self._beliefs)
+        self._is_blank = not len(self._slot_seeds)
+        """Whether the cavities are all 0, which a detour saves writing out."""
         self._state = self._marginals, self._rho, self._beliefs, self._cavities
+
+    def _sum_beliefs(self) -> None:
+        copy(self._seeds[: self._graph.node_size], self._beliefs)
+        add_onto_variables(self._graph, self._cavities, None, self._beliefs)
+
+    def rough(self, packing: Packing) -> RoughAdjoint:
+        """A float32 copy of the adjoint, which must not have swept yet."""
+        return RoughAdjoint(packing, self._solution, self._beliefs, self._slot_seeds)
+
+    def adopt(self, rough: RoughAdjoint) -> None:
+        rough.unpack(self._cavities)
+        self._is_blank = False
+        self._sum_beliefs()
 
     def sweep(self, damping: float) -> float:
         """Returns the 2-norm of the undamped changes."""
+        if self._is_blank:
+            self._is_blank = False
+            buffers.fill(self._cavities, 0.0)
         graph, arguments = self._graph, (*self._state, self._slot_seeds, 1 - damping)
         if graph.lanes:
             squares = schedule(graph).sweep(_sweep_pairwise, *arguments, graph.node_size, graph.lanes)
@@ -67,17 +92,31 @@ class Adjoint:
 
     def gradient(self) -> tuple[Floats, float, float]:
         """dL/dθ, its norm, and the norm of the terms that it was summed from."""
-        graph = self._graph
-        values, weights = buffers.empty(graph.size), buffers.empty(graph.message_size)
-        parts = spans(graph.n_factors, graph.size)
+        graph, values = self._graph, buffers.empty(self._graph.size)
+        copy(self._beliefs, values[: graph.node_size])
         if graph.lanes:
-            squares = run_spans(_weigh_pairwise, parts, *self._state, weights, graph.layout, graph.lanes)
+            arguments = *self._state, self._seeds, values, graph.layout.slot_variable, graph.lanes
+            parts = run_spans(_gradient_pairwise, spans(graph.n_factors, graph.size), *arguments)
+            table_squares, term_squares = sum(part[0] for part in parts), sum(part[1] for part in parts)
         else:
-            squares = schedule(graph).visit(_weigh, *self._state, weights, graph.layout, graph.batch_lanes)
-        values[: graph.node_size] = self._beliefs
-        table_squares = tilt_tables(graph, self._marginals, weights, self._seeds, self._rho, values)
-        size = math.hypot(math.sqrt(table_squares), norm(self._beliefs))
-        return values, size, math.sqrt(sum(squares))
+            weights = buffers.empty(graph.message_size)
+            term_squares = sum(schedule(graph).visit(_weigh, *self._state, weights, graph.layout, graph.batch_lanes))
+            table_squares = tilt_tables(graph, self._marginals, weights, self._seeds, self._rho, values)
+        return values, math.hypot(math.sqrt(table_squares), norm(self._beliefs)), math.sqrt(term_squares)
+
+
+class _Slots(NamedTuple):
+    """A batch's own copies, with an entry for each slot and state."""
+
+    beliefs: Floats
+    cavities: Floats
+    weights: Floats
+
+
+@kernel
+def _new_slots(layout: Layout, lanes: Width) -> _Slots:
+    beliefs, cavities, weights = np.empty((3, layout.widest_factor * len(lanes)))
+    return _Slots(beliefs, cavities, weights)
 
 
 @helper
@@ -88,23 +127,24 @@ def _slot_weights(
     rho: Floats,
     beliefs: Floats,
     cavities: Floats,
-    weights: Floats,
+    own: _Slots,
     lanes: Width,
 ) -> Vector:
-    """m̄ / μ_i for each slot, less Σ m̄: the reverse of normalising a message. Returns Σ m̄²."""
+    """Fill `own`. A weight is m̄ / μ_i less Σ m̄, which reverses normalising a message. Returns Σ m̄²."""
     factor, weight, squares = batch.factor[0], gather(rho, batch.factor, 0, 0, lanes), simd.fill(0.0, lanes)
+    gather_nodes(layout, batch, beliefs, own.beliefs, lanes)
+    gather_messages(layout, batch, cavities, own.cavities, lanes)
+    gather_nodes(layout, batch, marginals, own.weights, lanes)
     for slot in slots_of(layout, factor):
-        start, states, row = slot_place(layout, factor, slot, lanes)
+        start, states, _ = slot_place(layout, factor, slot, lanes)
         total = simd.fill(0.0, lanes)
-        for a in range(states):
-            bar = weight * gather(beliefs, batch.node, row, a, lanes) - gather(
-                cavities, batch.message, 0, start + a, lanes
-            )
-            marginal = gather(marginals, batch.node, row, a, lanes)
-            set_entry(weights, start + a, simd.if_above(marginal, _TINY, bar / marginal, 0.0), lanes)
+        for at in range(start, start + states):
+            bar = weight * entry(own.beliefs, at, lanes) - entry(own.cavities, at, lanes)
+            marginal = entry(own.weights, at, lanes)
+            set_entry(own.weights, at, simd.if_above(marginal, _TINY, bar / marginal, 0.0), lanes)
             total, squares = total + bar, squares + bar * bar
         for at in range(start, start + states):
-            set_entry(weights, at, entry(weights, at, lanes) - total, lanes)
+            set_entry(own.weights, at, entry(own.weights, at, lanes) - total, lanes)
     return squares * load(batch.is_real, 0, lanes)
 
 
@@ -122,35 +162,27 @@ def _sweep(
     layout: Layout,
     lanes: Width,
 ) -> float:
-    batch, squares = new_batch(layout, lanes), simd.fill(0.0, lanes)
+    batch, own, squares = new_batch(layout, lanes), _new_slots(layout, lanes), simd.fill(0.0, lanes)
     table, weighted = np.empty((2, layout.largest_table * len(lanes)))
-    weights, sums, masses = np.empty((3, layout.widest_factor * len(lanes)))
+    own_seeds, sums, masses = np.zeros((3, layout.widest_factor * len(lanes)))
     while step < stop:
         step = fill_batch(batch, layout, steps, step, stop, lanes)
         factor = batch.factor[0]
-        _slot_weights(layout, batch, marginals, rho, beliefs, cavities, weights, lanes)
-        outer(layout, factor, weights, weighted, False, lanes)
-        for k in range(table_of(layout, factor)[1]):
-            marginal = gather(marginals, batch.table, 0, k, lanes)
-            set_entry(table, k, marginal, lanes)
-            set_entry(weighted, k, marginal * entry(weighted, k, lanes), lanes)
-        fold(layout, factor, weighted, sums, False, lanes)
+        gather_tables(layout, batch, marginals, table, lanes)
+        if len(seeds):
+            gather_messages(layout, batch, seeds, own_seeds, lanes)
+        _slot_weights(layout, batch, marginals, rho, beliefs, cavities, own, lanes)
+        fold_weighted(layout, factor, table, 0, own.weights, False, weighted, sums, lanes)
         fold(layout, factor, table, masses, False, lanes)
-        for slot in slots_of(layout, factor):
-            start, states, row = slot_place(layout, factor, slot, lanes)
-            for at in range(start, start + states):
-                # The sum ran over every slot, so take this slot's own term out again.
-                new = entry(sums, at, lanes) - entry(masses, at, lanes) * entry(weights, at, lanes)
-                if len(seeds):
-                    new += gather(seeds, batch.message, 0, at, lanes)
-                old, belief = (
-                    gather(cavities, batch.message, 0, at, lanes),
-                    gather(beliefs, batch.node, row, at - start, lanes),
-                )
-                change = new - old
-                scatter(cavities, batch.message, 0, at, change * pace + old)
-                scatter(beliefs, batch.node, row, at - start, change * pace + belief)
-                squares += change * change * load(batch.is_real, 0, lanes)
+        for at in range(messages_of(layout, factor)[1]):
+            # The sum ran over every slot, so take this slot's own term out again.
+            new = entry(sums, at, lanes) - entry(masses, at, lanes) * entry(own.weights, at, lanes)
+            change = new + entry(own_seeds, at, lanes) - entry(own.cavities, at, lanes)
+            set_entry(own.cavities, at, change * pace + entry(own.cavities, at, lanes), lanes)
+            set_entry(own.beliefs, at, change * pace + entry(own.beliefs, at, lanes), lanes)
+            squares += change * change * load(batch.is_real, 0, lanes)
+        scatter_messages(layout, batch, cavities, own.cavities, lanes)
+        scatter_nodes(layout, batch, beliefs, own.beliefs, lanes)
     total: float = simd.total(squares)
     return total
 
@@ -168,13 +200,14 @@ def _weigh(
     layout: Layout,
     lanes: Width,
 ) -> float:
-    batch, weights, squares = new_batch(layout, lanes), np.empty(layout.widest_factor * len(lanes)), 0.0
+    batch, own, squares = new_batch(layout, lanes), _new_slots(layout, lanes), 0.0
     while step < stop:
         step = fill_batch(batch, layout, steps, step, stop, lanes)
-        squares += simd.total(_slot_weights(layout, batch, marginals, rho, beliefs, cavities, weights, lanes))
+        squares += simd.total(_slot_weights(layout, batch, marginals, rho, beliefs, cavities, own, lanes))
         scale = 1.0 / gather(rho, batch.factor, 0, 0, lanes)
         for at in range(messages_of(layout, batch.factor[0])[1]):
-            scatter(out, batch.message, 0, at, entry(weights, at, lanes) * scale)
+            set_entry(own.weights, at, entry(own.weights, at, lanes) * scale, lanes)
+        scatter_messages(layout, batch, out, own.weights, lanes)
     return squares
 
 
@@ -220,26 +253,28 @@ def _sweep_pairwise(
 
 
 @kernel
-def _weigh_pairwise(
+def _gradient_pairwise(
     start: int,
     stop: int,
     marginals: Floats,
     rho: Floats,
     beliefs: Floats,
     cavities: Floats,
-    weights: Floats,
-    layout: Layout,
+    seeds: Floats,
+    out: Floats,
+    ends: Integers,
     lanes: Width,
-) -> float:
-    states, squares = len(lanes), simd.fill(0.0, lanes)
-    for slot in range(np.uint64(2 * start), np.uint64(2 * stop)):
-        node, weight = layout.slot_variable[slot] * states, rho[slot >> np.uint64(1)]
-        bar = load(beliefs, node, lanes) * weight - load(cavities, slot * np.uint64(states), lanes)
-        store(
-            weights,
-            slot * np.uint64(states),
-            _vector_weights(bar, load(marginals, node, lanes)) * (1 / weight),
-        )
-        squares += bar * bar
-    total: float = simd.total(squares)
-    return total
+) -> tuple[float, float]:
+    """Writes the tables' entries. Returns the sum of their squares, and Σ m̄²."""
+    states = len(lanes)
+    table_squares = term_squares = simd.fill(0.0, lanes)
+    for edge in range(start, stop):
+        i, j, scale = ends[2 * edge] * states, ends[2 * edge + 1] * states, 1 / rho[edge]
+        bar_i = load(beliefs, i, lanes) * rho[edge] - load(cavities, 2 * edge * states, lanes)
+        bar_j = load(beliefs, j, lanes) * rho[edge] - load(cavities, (2 * edge + 1) * states, lanes)
+        from_i = _vector_weights(bar_i, load(marginals, i, lanes)) * scale
+        from_j = _vector_weights(bar_j, load(marginals, j, lanes)) * scale
+        first = len(beliefs) + edge * states * states
+        table_squares += tilt_edge(first, marginals, (from_i, from_j), seeds, scale, out, lanes)
+        term_squares += bar_i * bar_i + bar_j * bar_j
+    return simd.total(table_squares), simd.total(term_squares)

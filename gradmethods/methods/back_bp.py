@@ -1,11 +1,13 @@
 """Back belief propagation: the adjoint of the message updates, iterated until it converges."""
 
+import functools
 import math
 from dataclasses import dataclass
 
 from gradmethods.arrays import Floats, require_count
 from gradmethods.errors import ConvergenceError
 from gradmethods.inference.base import Solution
+from gradmethods.inference.detour import OutOfRangeError, detour_packing, take_detour
 from gradmethods.inference.progress import Progress, Verdict
 from gradmethods.inference.reweighted import ReweightedSolution
 from gradmethods.inference.sweeps import RESCUE_DAMPING, default_patience
@@ -13,6 +15,9 @@ from gradmethods.linalg.vectors import norm
 from gradmethods.methods.adjoint import Adjoint
 from gradmethods.methods.base import Accuracy, Gradient, GradientMethod, Work, require_messages, support_of
 from gradmethods.model.moments import covariance_with
+
+_ROUGH_NOISE = 1e-7
+_ROUGH_RANGE = 1e10  # of the seeds' norm, so that the squares of the changes fit in float32
 
 
 @dataclass(frozen=True)
@@ -50,20 +55,40 @@ class _Run:
 
     def iterate(self, damping: float) -> Gradient | None:
         """The gradient's norm is not known until the end, so aim by that of the seeds, and go on if it is smaller."""
-        solution, accuracy, unit = self._solution, self._accuracy, self._unit
-        adjoint, size = Adjoint(solution, self._seeds), unit
-        progress = self._progress = Progress(4 * default_patience(solution.model.graph), solution.rate)
-        while True:
-            self.verdict = Verdict.RUNNING
-            while self.verdict is Verdict.RUNNING and self._sweeps < self._max_sweeps:
-                self.verdict = progress.record(adjoint.sweep(damping) / unit, accuracy.target(size) / unit)
-                self._sweeps += 1
+        accuracy, unit, budget = self._accuracy, self._unit, self._max_sweeps - self._sweeps
+        adjoint, size = Adjoint(self._solution, self._seeds), unit
+        self.verdict = self._detour(adjoint, damping, budget)
+        progress = self._progress
+        self._sweeps += progress.iterations
+        while self.verdict is Verdict.RUNNING and self._sweeps < self._max_sweeps:
+            self.verdict = progress.record(adjoint.sweep(damping) / unit, accuracy.target(size) / unit)
+            self._sweeps += 1
+            if self.verdict is Verdict.RUNNING and self._sweeps < self._max_sweeps:
+                continue
             values, size, terms = adjoint.gradient()
             if accuracy.allows(error := progress.error * unit, size):
                 work, algorithm = Work(sweeps=self._sweeps), "damped sweeps" if damping else "sweeps"
                 return Gradient(values, accuracy.relative(error, size), work, algorithm, accuracy.relative(terms, size))
-            if self.verdict is not Verdict.CONVERGED or not size < math.inf:
-                return None
+            if self.verdict is Verdict.CONVERGED and size < math.inf:
+                self.verdict = Verdict.RUNNING
+        return None
+
+    def _detour(self, adjoint: Adjoint, damping: float, budget: int) -> Verdict:
+        """Starts a new count, and sweeps roughly for as long as that gains."""
+        solution, unit, tol = self._solution, self._unit, self._accuracy.target(self._unit) / self._unit
+        new_progress = functools.partial(Progress, 4 * default_patience(solution.model.graph), solution.rate)
+        self._progress = new_progress()
+        packing = detour_packing(solution.model, solution.counting, self._progress, tol, _ROUGH_NOISE)
+        if packing is None or not 1 / _ROUGH_RANGE < unit < _ROUGH_RANGE:
+            return Verdict.RUNNING
+        rough = adjoint.rough(packing)
+        try:
+            verdict = take_detour(lambda: rough.sweep(damping) / unit, self._progress, tol, _ROUGH_NOISE, budget)
+        except OutOfRangeError:
+            self._progress = new_progress()
+            return Verdict.RUNNING
+        adjoint.adopt(rough)
+        return verdict
 
     def failure(self, method: BackBP) -> ConvergenceError:
         unstable = "message passing is unstable or too slow at this solution, or it is no maximum; use Cholesky"

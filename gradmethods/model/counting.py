@@ -23,6 +23,8 @@ class CountingNumbers:
         self.factors = frozen(np.full(graph.n_factors, rho, dtype=float))
         self.smallest = float(self.factors.min(initial=1.0))
         self.largest = float(self.factors.max(initial=0.0))
+        self.common = self.largest if self.smallest == self.largest else 0.0
+        """The weight that all factors share, or 0."""
 
     @functools.cached_property
     def slots(self) -> Floats:

@@ -10,21 +10,25 @@ import numpy as np
 
 from gradmethods.arrays import Floats, Integers, expand_blocks, frozen
 from gradmethods.compiled import buffers, simd
-from gradmethods.compiled.jit import kernel
-from gradmethods.compiled.simd import SINGLE, Width, gather, load, scatter, store
+from gradmethods.compiled.jit import inline, kernel
+from gradmethods.compiled.lanes import entry, set_entry
+from gradmethods.compiled.simd import SINGLE, Vector, Width, gather, load, store
 from gradmethods.compiled.threads import run_spans, spans
+from gradmethods.compiled.vector_math import add_to
 from gradmethods.memo import memoised
 from gradmethods.model.graph import FactorGraph, Layout
 from gradmethods.model.schedule import schedule
 from gradmethods.model.tables import (
     Steps,
-    entry,
     fill_batch,
     fold,
-    gather_entries,
+    gather_messages,
+    gather_tables,
     messages_of,
     new_batch,
     outer,
+    scatter_messages,
+    scatter_tables,
     slot_entries,
     slots_of,
     table_of,
@@ -34,11 +38,10 @@ from gradmethods.model.tables import (
 def covariance_with(graph: FactorGraph, marginals: Floats, g: Floats) -> tuple[Floats, float]:
     """μ·(g − E[g]), with the mean taken per variable and per factor, and the 2-norm of μ·g."""
     result = buffers.empty(len(g))
-    blocks = [graph.layout.variable_start] + [graph.layout.table_start] * (len(g) > graph.node_size)
-    squares = 0.0
-    for starts in blocks:
-        parts = spans(len(starts) - 1, starts[-1] - starts[0])
-        squares += sum(run_spans(_covariance_with, parts, starts, marginals, g, result))
+    layout, squares = graph.layout, 0.0
+    for starts in (layout.variable_start, layout.table_start)[: 1 + (len(g) > graph.node_size)]:
+        parts = spans(len(starts) - 1, 4 * (starts[-1] - starts[0]))
+        squares += sum(run_spans(_covariance_with, parts, starts, marginals, g, result, graph.lanes or SINGLE))
     return frozen(result), math.sqrt(squares)
 
 
@@ -68,20 +71,26 @@ def tilt_tables(
 
 
 @kernel
-def _covariance_with(start: int, stop: int, starts: Integers, marginals: Floats, g: Floats, out: Floats) -> float:
-    squares = 0.0
-    for block in range(start, stop):
+def _covariance_with(
+    start: int, stop: int, starts: Integers, marginals: Floats, g: Floats, out: Floats, lanes: Width
+) -> float:
+    zero = squares = simd.fill(0.0, lanes)
+    for block in range(np.uint64(start), np.uint64(stop)):
         # Measured from the likeliest entry, a constant g gives exactly 0 and a saturated block loses nothing.
-        likeliest = starts[block]
-        for at in range(starts[block], starts[block + 1]):
-            likeliest = at if marginals[at] > marginals[likeliest] else likeliest
-        origin, mean = g[likeliest], 0.0
-        for at in range(starts[block], starts[block + 1]):
-            mean += marginals[at] * (g[at] - origin)
-            squares += (marginals[at] * g[at]) ** 2
-        for at in range(starts[block], starts[block + 1]):
-            out[at] = marginals[at] * ((g[at] - origin) - mean)
-    return squares
+        rows, peaks, at_peaks = range(starts[block], starts[block + np.uint64(1)], len(lanes)), zero - 1.0, zero
+        for at in rows:
+            at_peaks = simd.if_above(load(marginals, at, lanes), peaks, load(g, at, lanes), at_peaks)
+            peaks = simd.maximum(peaks, load(marginals, at, lanes))
+        origin, terms = simd.largest(simd.if_above(simd.largest(peaks), peaks, -math.inf, at_peaks)), zero
+        for at in rows:
+            weighted = load(marginals, at, lanes) * load(g, at, lanes)
+            terms += load(marginals, at, lanes) * (load(g, at, lanes) - origin)
+            squares += weighted * weighted
+        mean = simd.total(terms)
+        for at in rows:
+            store(out, at, load(marginals, at, lanes) * ((load(g, at, lanes) - origin) - mean))
+    total: float = simd.total(squares)
+    return total
 
 
 @kernel
@@ -92,10 +101,9 @@ def _marginalise(
     sums = np.empty(layout.widest_factor * len(lanes))
     while step < stop:
         step = fill_batch(batch, layout, steps, step, stop, lanes)
-        gather_entries(vector, batch.table, table_of(layout, batch.factor[0])[1], table, lanes)
+        gather_tables(layout, batch, vector, table, lanes)
         fold(layout, batch.factor[0], table, sums, False, lanes)
-        for at in range(messages_of(layout, batch.factor[0])[1]):
-            scatter(slots, batch.message, 0, at, entry(sums, at, lanes))
+        scatter_messages(layout, batch, slots, sums, lanes)
 
 
 @kernel
@@ -123,19 +131,22 @@ def _tilt(
     out: Floats,
     lanes: Width,
 ) -> float:
-    batch, table = new_batch(layout, lanes), np.empty(layout.largest_table * len(lanes))
-    terms, squares = np.empty(layout.widest_factor * len(lanes)), simd.fill(0.0, lanes)
+    batch, terms = new_batch(layout, lanes), np.empty(layout.widest_factor * len(lanes))
+    table, own_marginals, own_offset = np.zeros((3, layout.largest_table * len(lanes)))
+    squares = simd.fill(0.0, lanes)
     while step < stop:
         step = fill_batch(batch, layout, steps, step, stop, lanes)
-        gather_entries(slots, batch.message, messages_of(layout, batch.factor[0])[1], terms, lanes)
+        gather_messages(layout, batch, slots, terms, lanes)
+        gather_tables(layout, batch, marginals, own_marginals, lanes)
+        if len(offset) == len(out):
+            gather_tables(layout, batch, offset, own_offset, lanes)
         outer(layout, batch.factor[0], terms, table, False, lanes)
         scale = 1.0 / gather(rho, batch.factor, 0, 0, lanes)
         for k in range(table_of(layout, batch.factor[0])[1]):
-            value = gather(marginals, batch.table, 0, k, lanes) * entry(table, k, lanes)
-            if len(offset) == len(out):
-                value += gather(offset, batch.table, 0, k, lanes) * scale
-            scatter(out, batch.table, 0, k, value)
+            value = entry(own_marginals, k, lanes) * entry(table, k, lanes) + entry(own_offset, k, lanes) * scale
+            set_entry(table, k, value, lanes)
             squares += value * value * load(batch.is_real, 0, lanes)
+        scatter_tables(layout, batch, out, table, lanes)
     total: float = simd.total(squares)
     return total
 
@@ -152,18 +163,28 @@ def _tilt_pairwise(
     out: Floats,
     lanes: Width,
 ) -> float:
-    states, squares = len(lanes), simd.fill(0.0, lanes)
+    squares = simd.fill(0.0, lanes)
     for edge in range(start, stop):
-        by_column = load(slots, (2 * edge + 1) * states, lanes)
-        for a in range(states):
-            at = first + (edge * states + a) * states
-            row = load(marginals, at, lanes) * (by_column + slots[2 * edge * states + a])
-            if at < len(offset):
-                row += load(offset, at, lanes) * (1 / rho[edge])
-            store(out, at, row)
-            squares += row * row
+        ends = load(slots, 2 * edge * len(lanes), lanes), load(slots, (2 * edge + 1) * len(lanes), lanes)
+        squares += tilt_edge(first + edge * len(lanes) ** 2, marginals, ends, offset, 1 / rho[edge], out, lanes)
     total: float = simd.total(squares)
     return total
+
+
+@inline
+def tilt_edge(
+    first: int, marginals: Floats, ends: tuple[Vector, Vector], offset: Floats, scale: float, out: Floats, lanes: Width
+) -> Vector:
+    """`tilt_tables` for the one square table at `first`."""
+    squares = simd.fill(0.0, lanes)
+    for a in range(len(lanes)):
+        at = first + a * len(lanes)
+        row = load(marginals, at, lanes) * (ends[1] + ends[0][a])
+        if first < len(offset):
+            row += load(offset, at, lanes) * scale
+        store(out, at, row)
+        squares += row * row
+    return squares
 
 
 @memoised
@@ -176,19 +197,38 @@ def node_entries(graph: FactorGraph) -> Integers:
 def sum_onto_variables(graph: FactorGraph, slots: Floats, rho: Floats) -> Floats:
     """Σ_α ρ_α slots_{α,i} for each variable i."""
     result = np.zeros(graph.node_size)
-    schedule(graph).visit(_sum_onto_variables, graph.layout, frozen(slots), rho, result)
+    add_onto_variables(graph, slots, rho, result)
     return result
 
 
+def add_onto_variables(graph: FactorGraph, slots: Floats, rho: Floats | None, nodes: Floats) -> None:
+    """The same, added to `nodes`. Without `rho` the weights are 1."""
+    schedule(graph).visit(_add_onto_variables, graph.layout, frozen(slots), rho, nodes, graph.lanes)
+
+
 @kernel
-def _sum_onto_variables(
-    start: int, stop: int, steps: Steps, layout: Layout, slots: Floats, rho: Floats, out: Floats
+def _add_onto_variables(
+    start: int,
+    stop: int,
+    steps: Steps,
+    layout: Layout,
+    slots: Floats,
+    rho: Floats | None,
+    out: Floats,
+    tuned: Width | None,
 ) -> None:
-    for factor in steps[start:stop, 0]:
-        for slot in slots_of(layout, factor):
-            message, node, states = slot_entries(layout, slot)
-            for a in range(states):
-                out[node + a] += rho[factor] * slots[message + a]
+    for step in range(np.uint64(start), np.uint64(stop)):
+        factor = steps[step, 0]
+        weight = 1.0 if rho is None else rho[np.uint64(factor)]
+        if tuned is None:
+            for slot in slots_of(layout, factor):
+                message, node, states = slot_entries(layout, slot)
+                for a in range(states):
+                    out[node + a] += weight * slots[message + a]
+        else:
+            for end in range(2):
+                term = load(slots, (2 * factor + end) * len(tuned), tuned) * weight
+                add_to(out, steps[step, 1 + end] * len(tuned), term, tuned)
 
 
 def product_tables(graph: FactorGraph, slots: Floats) -> Floats:

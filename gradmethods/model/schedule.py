@@ -17,27 +17,31 @@ import numpy as np
 
 from gradmethods.arrays import Floats, Integers, frozen, offsets_of
 from gradmethods.compiled.jit import inline, kernel
-from gradmethods.compiled.simd import PAIR, SINGLE, STREAM, Width, prefetch
-from gradmethods.compiled.threads import Span, part_count, run_spans
+from gradmethods.compiled.simd import PAIR, SINGLE, Width, prefetch, width
+from gradmethods.compiled.threads import Spans, as_spans, part_count, run_spans
 from gradmethods.memo import memoised
 from gradmethods.model.graph import FactorGraph, Layout
 from gradmethods.model.tables import Steps, slots_of
 
 _Result = TypeVar("_Result")
 
+WIDE = width(16)
+"""The most factors in a batch: as many float32 as the widest vectors hold."""
+
 PREFETCH_DISTANCE = 12
 _TILE_ENTRIES = 2**16
+_MIN_TILE_VARIABLES = 256  # or its colours would not fill the batches
 _COLOURS = 64
-_ENTRIES_PER_ROUND = 150_000
+_ENTRIES_PER_ROUND = 20_000
 _ENTRIES_PER_CALL = 2**24  # kernels return to Python this often, so that Ctrl-C is seen
 
 
 @dataclass(frozen=True)
 class Schedule:
     steps: Steps
-    phases: list[list[Span]]
+    phases: list[Spans]
     """Phases run one after the other; the spans of `steps` in one phase may run at once."""
-    covering_phases: list[list[Span]]
+    covering_phases: list[Spans]
     """The same without the outward pass, so that each factor comes once."""
     core_variables: int
     core_links: int
@@ -57,30 +61,30 @@ def schedule(graph: FactorGraph) -> Schedule:
     layout = graph.layout
     levels, degree = _peel_branches(layout)
     parts = part_count(graph.size)
-    tile_variables = max(1, _TILE_ENTRIES * graph.n_variables // (graph.size + 1))
+    tile_variables = max(_MIN_TILE_VARIABLES, _TILE_ENTRIES * graph.n_variables // (graph.size + 1))
     tiles, kinds, groups = _sort_keys(layout, parts, tile_variables)
     branches, core = np.flatnonzero(levels), np.flatnonzero(levels == 0)
     branches = branches[np.lexsort((kinds[branches], levels[branches]))]
     order = np.concatenate([branches, core[np.lexsort((kinds[core], tiles[core]))], branches[::-1]])
-    steps = _list_steps(layout, order, len(STREAM))
+    steps = _list_steps(layout, order, len(WIDE))
 
     bounds = (len(branches) + offsets_of(np.bincount(groups[core], minlength=parts * parts + 1))).tolist()
     entries_per_step = (graph.size + 1) / (graph.n_factors + 1)
     stride = math.ceil(_ENTRIES_PER_CALL / entries_per_step)
 
-    def phases_until(stop: int) -> list[list[Span]]:
+    def phases_until(stop: int) -> list[Spans]:
         """Runs a round on threads where it is large enough, and joins the rest into serial stretches."""
-        phases: list[list[Span]] = []
+        phases: list[Spans] = []
         done = 0
         for first in range(0, parts * parts, parts):
             round_ = bounds[first : first + parts + 1]
             if parts > 1 and (round_[-1] - round_[0]) * entries_per_step > _ENTRIES_PER_ROUND:
-                phases += [*serial(done, round_[0]), [(a, b) for a, b in itertools.pairwise(round_) if a < b]]
+                phases += [*serial(done, round_[0]), as_spans((a, b) for a, b in itertools.pairwise(round_) if a < b)]
                 done = round_[-1]
         return phases + serial(done, stop)
 
-    def serial(start: int, stop: int) -> list[list[Span]]:
-        return [[(at, min(at + stride, stop))] for at in range(start, stop, stride)]
+    def serial(start: int, stop: int) -> list[Spans]:
+        return [as_spans([(at, min(at + stride, stop))]) for at in range(start, stop, stride)]
 
     links = int(degree.sum()) - len(core)
     return Schedule(

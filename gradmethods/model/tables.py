@@ -1,25 +1,28 @@
 """Loops over a factor's table, for kernels. Each costs O(table size) whatever the arity.
 
 Tables are too small and too varied to vectorise one at a time. So these loops run on a *batch* of factors of one
-shape, a factor to each SIMD lane: entry k of a work array is the vector at `k * len(lanes)`. With one lane they are
-plain scalar loops.
+shape, a factor to each SIMD lane. With one lane they are plain scalar loops.
 """
 
 import math
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gradmethods.arrays import Floats, Integers
+from gradmethods.arrays import Floats, Integers, Reals
 from gradmethods.compiled import simd
-from gradmethods.compiled.jit import inline, kernel
-from gradmethods.compiled.simd import Vector, Width, gather, load, store
+from gradmethods.compiled.jit import helper, inline, kernel
+from gradmethods.compiled.lanes import entry, gather_entries, scatter_entries, set_entry
+from gradmethods.compiled.simd import Vector, Width
 from gradmethods.compiled.vector_math import log_add
 from gradmethods.model.graph import Layout
 
 Steps: TypeAlias = NDArray[np.int32]
 """A row per update: the factor, its first and last variables, and how many rows from here on make a batch."""
+
+
+_FIRST = cast(int, np.int64(0))  # a literal 0 would have its own copy of each helper compiled
 
 
 class Batch(NamedTuple):
@@ -55,22 +58,6 @@ def fill_batch(batch: Batch, layout: Layout, steps: Steps, step: int, stop: int,
 
 
 @inline
-def entry(work: Floats, index: int, lanes: Width) -> Vector:
-    return load(work, index * len(lanes), lanes)
-
-
-@inline
-def set_entry(work: Floats, index: int, value: Vector, lanes: Width) -> None:
-    store(work, index * len(lanes), value)
-
-
-@inline
-def gather_entries(source: Floats, starts: Integers, count: int, work: Floats, lanes: Width) -> None:
-    for index in range(count):
-        set_entry(work, index, gather(source, starts, 0, index, lanes), lanes)
-
-
-@inline
 def slots_of(layout: Layout, factor: int) -> range:
     return range(layout.slot_start[factor], layout.slot_start[factor + 1])
 
@@ -102,8 +89,53 @@ def slot_place(layout: Layout, factor: int, slot: int, lanes: Width) -> tuple[in
     return start - layout.message_start[first], layout.message_start[slot + 1] - start, (slot - first) * len(lanes)
 
 
+@helper
+def _gather(array: Floats, starts: Integers, row: int, count: int, work: Floats, at: int, lanes: Width) -> None:
+    gather_entries(array, starts, row, count, work, at, lanes)  # compiled once, rather than into each caller
+
+
+@helper
+def _scatter(array: Floats, starts: Integers, row: int, count: int, work: Floats, at: int, lanes: Width) -> None:
+    scatter_entries(array, starts, row, count, work, at, lanes)
+
+
 @inline
-def outer(layout: Layout, factor: int, slots: Floats, table: Floats, multiply: bool, lanes: Width) -> None:
+def gather_tables(layout: Layout, batch: Batch, flat: Floats, work: Floats, lanes: Width) -> None:
+    _gather(flat, batch.table, _FIRST, table_of(layout, batch.factor[0])[1], work, _FIRST, lanes)
+
+
+@inline
+def scatter_tables(layout: Layout, batch: Batch, flat: Floats, work: Floats, lanes: Width) -> None:
+    _scatter(flat, batch.table, _FIRST, table_of(layout, batch.factor[0])[1], work, _FIRST, lanes)
+
+
+@inline
+def gather_messages(layout: Layout, batch: Batch, messages: Floats, work: Floats, lanes: Width) -> None:
+    _gather(messages, batch.message, _FIRST, messages_of(layout, batch.factor[0])[1], work, _FIRST, lanes)
+
+
+@inline
+def scatter_messages(layout: Layout, batch: Batch, messages: Floats, work: Floats, lanes: Width) -> None:
+    _scatter(messages, batch.message, _FIRST, messages_of(layout, batch.factor[0])[1], work, _FIRST, lanes)
+
+
+@inline
+def gather_nodes(layout: Layout, batch: Batch, flat: Floats, work: Floats, lanes: Width) -> None:
+    """The entries of the factors' variables, laid out like their messages."""
+    for slot in slots_of(layout, batch.factor[0]):
+        start, states, row = slot_place(layout, batch.factor[0], slot, lanes)
+        _gather(flat, batch.node, row, states, work, start, lanes)
+
+
+@inline
+def scatter_nodes(layout: Layout, batch: Batch, flat: Floats, work: Floats, lanes: Width) -> None:
+    for slot in slots_of(layout, batch.factor[0]):
+        start, states, row = slot_place(layout, batch.factor[0], slot, lanes)
+        _scatter(flat, batch.node, row, states, work, start, lanes)
+
+
+@inline
+def outer(layout: Layout, factor: int, slots: Reals, table: Reals, multiply: bool, lanes: Width) -> None:
     """Set `table` to the outer product, or outer sum, of the factor's slot vectors."""
     set_entry(table, 0, simd.fill(1.0 if multiply else 0.0, lanes), lanes)
     filled = 1
@@ -118,9 +150,9 @@ def outer(layout: Layout, factor: int, slots: Floats, table: Floats, multiply: b
 
 
 @inline
-def fold(layout: Layout, factor: int, table: Floats, slots: Floats, in_logs: bool, lanes: Width) -> Vector:
+def fold(layout: Layout, factor: int, table: Reals, slots: Reals, in_logs: bool, lanes: Width) -> Vector:
     """Sum `table` onto each slot, last variable first, and return its total. Overwrites `table`."""
-    zero = simd.fill(-math.inf if in_logs else 0.0, lanes)
+    zero = simd.fill(table.dtype.type(-math.inf if in_logs else 0.0), lanes)
     _, rows = table_of(layout, factor)
     for slot in range(layout.slot_start[factor + 1] - 1, layout.slot_start[factor] - 1, -1):
         at, states, _ = slot_place(layout, factor, slot, lanes)
@@ -133,6 +165,25 @@ def fold(layout: Layout, factor: int, table: Floats, slots: Floats, in_logs: boo
                 total = log_add(total, value) if in_logs else total + value
             set_entry(table, row, total, lanes)
     return entry(table, 0, lanes)
+
+
+@inline
+def fold_weighted(
+    layout: Layout,
+    factor: int,
+    tables: Reals,
+    start: int,
+    slots: Reals,
+    multiply: bool,
+    work: Reals,
+    out: Reals,
+    lanes: Width,
+) -> Vector:
+    """`fold` the table at entry `start` of `tables`, times the `outer` of `slots`, onto `out`."""
+    outer(layout, factor, slots, work, multiply, lanes)
+    for k in range(table_of(layout, factor)[1]):
+        set_entry(work, k, entry(work, k, lanes) * entry(tables, start + k, lanes), lanes)
+    return fold(layout, factor, work, out, False, lanes)
 
 
 @inline
