@@ -1,5 +1,6 @@
-"""Inference and its backward pass on NumPy arrays with leading batch axes: all that the layers share."""
+"""Inference and its backward pass on NumPy arrays with a row for each example: all that the layers share."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,11 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gradmethods.arrays import Floats
+from gradmethods.compiled import buffers
 from gradmethods.compiled.threads import thread_map
 from gradmethods.errors import InvalidModelError
 from gradmethods.inference.base import Inference, Solution
 from gradmethods.inference.infer import infer
-from gradmethods.linalg.vectors import copy
+from gradmethods.linalg.vectors import combine, copy
 from gradmethods.methods.auto import Auto
 from gradmethods.methods.base import ACCEPTED, GradientMethod
 from gradmethods.model.graph import FactorGraph
@@ -24,9 +27,10 @@ SECOND_DERIVATIVE = "gradmethods has no second derivatives: its backward pass ca
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """Results have the dtype that is asked for; the work is in float64. A batch runs an example per thread."""
+    """From θ to the first `outputs` marginals, or to log Z where that is None. A batch runs an example per thread."""
 
     graph: FactorGraph
+    outputs: int | None
     inference: Inference | None
     method: GradientMethod
     tol: float
@@ -35,43 +39,65 @@ class Layer:
     def of(
         cls,
         graph: FactorGraph,
-        shape: Sequence[int],
+        outputs: int | None,
         inference: Inference | None,
         method: GradientMethod | None,
         tol: float | None,
     ) -> "Layer":
         """By default inference is as tight as the method needs."""
-        if not shape or shape[-1] != graph.size:
-            raise InvalidModelError(f"theta has shape {tuple(shape)}, but its last axis must be {graph.size} long")
         method = method or Auto()
-        return cls(graph, inference, method, min(ACCEPTED * method.tol, 0.5) if tol is None else tol)
+        return cls(graph, outputs, inference, method, min(ACCEPTED * method.tol, 0.5) if tol is None else tol)
 
-    def solve(self, theta: Array) -> list[Solution]:
-        rows = theta.reshape(-1, self.graph.size)
-        return thread_map(lambda row: infer(Model(self.graph, row), self.inference, self.tol), list(rows))
+    def output_shape(self, theta_shape: Sequence[int]) -> tuple[int, ...]:
+        if not theta_shape or theta_shape[-1] != self.graph.size:
+            raise InvalidModelError(
+                f"theta has shape {tuple(theta_shape)}, but its last axis must be {self.graph.size} long"
+            )
+        return tuple(theta_shape[:-1]) if self.outputs is None else (*theta_shape[:-1], self.outputs)
 
-    def marginals(self, solutions: list[Solution], like: Array) -> Array:
-        return _stack([solution.marginals for solution in solutions], like.shape, like.dtype)
+    def solve(self, *blocks: Array) -> list[Solution]:
+        """An example's θ is its entries of each block, one after the other. Blocks may be broadcast views."""
+        examples = list(zip(*blocks, strict=True))
+        return thread_map(lambda parts: infer(Model(self.graph, _joined(parts)), self.inference, self.tol), examples)
 
-    def log_partition(self, solutions: list[Solution], like: Array) -> Array:
-        return np.array(thread_map(lambda each: each.log_partition, solutions), like.dtype).reshape(like.shape[:-1])
+    def forward(self, solutions: list[Solution]) -> list[Floats]:
+        if self.outputs is None:
+            return thread_map(lambda solution: np.array([solution.log_partition]), solutions)
+        return [solution.marginals[: self.outputs] for solution in solutions]
 
-    def marginals_backward(self, solutions: list[Solution], g: Array) -> Array:
-        pairs = list(zip(solutions, g.reshape(-1, self.graph.size), strict=True))
-        gradients = thread_map(lambda pair: self.method.gradient(*pair).values, pairs)
-        if len(gradients) == 1 and gradients[0].flags.writeable:  # it is ours, so it needs no copy
-            return gradients[0].astype(g.dtype, copy=False).reshape(g.shape)
-        return _stack(gradients, g.shape, g.dtype)
+    def backward(self, solutions: list[Solution], g: Array) -> list[Floats]:
+        rows = g.reshape(len(solutions), 1 if self.outputs is None else self.outputs)
+        return thread_map(lambda pair: self._gradient(*pair), list(zip(solutions, rows, strict=True)))
 
-    def log_partition_backward(self, solutions: list[Solution], g: Array) -> Array:
-        """d log Z / dθ is the marginals."""
-        scaled = [float(weight) * each.marginals for each, weight in zip(solutions, g.ravel(), strict=True)]
-        return _stack(scaled, (*g.shape, self.graph.size), g.dtype)
+    def _gradient(self, solution: Solution, g: Array) -> Floats:
+        if self.outputs is None:
+            return combine(g[0], solution.marginals, 0, np.empty(0))  # d log Z / dθ is the marginals
+        if len(g) < self.graph.size:
+            padded = buffers.fill(buffers.empty(self.graph.size), 0.0)
+            padded[: len(g)], g = g, padded
+        return self.method.gradient(solution, g).values
 
 
-def _stack(rows: list[Array], shape: tuple[int, ...], dtype: Any) -> Array:
-    if dtype == np.float64 and len(rows) == 1:
-        return copy(rows[0]).reshape(shape)
-    result = np.empty((len(rows), shape[-1]), dtype)
-    thread_map(lambda k: np.copyto(result[k], rows[k]), range(len(rows)))
-    return result.reshape(shape)
+def stack_into(out: Array, rows: list[Floats]) -> Array:
+    """Fill the contiguous array `out` with the rows, on all threads."""
+    targets = out.reshape(len(rows), -1) if out.size else []
+    thread_map(lambda k: copy(np.ascontiguousarray(rows[k], float), targets[k]), range(len(targets)))
+    return out
+
+
+def stacked(rows: list[Floats], shape: Sequence[int], dtype: Any, is_immutable: bool = False) -> Array:
+    """The rows as one array. A single row serves as it is, unless it is read-only and its new owner might write."""
+    if len(rows) == 1 and rows[0].dtype == dtype and (is_immutable or rows[0].flags.writeable):
+        return rows[0].reshape(shape)
+    size = int(np.prod(shape))
+    return stack_into(buffers.empty(size) if dtype == np.float64 else buffers.singles(size), rows).reshape(shape)
+
+
+def _joined(parts: Sequence[Array]) -> Array:
+    if len(parts) == 1:
+        return parts[0]
+    stops = list(itertools.accumulate(part.size for part in parts))
+    theta = buffers.empty(stops[-1])
+    for part, stop in zip(parts, stops, strict=True):
+        np.copyto(theta[stop - part.size : stop].reshape(part.shape), part)
+    return theta

@@ -1,19 +1,28 @@
 """PyTorch layers. The work is done on the CPU in float64; results come back in θ's dtype, on its device."""
 
+import ctypes
+import math
+import os
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradmethods.batched import SECOND_DERIVATIVE, Array, Layer
+from gradmethods.batched import SECOND_DERIVATIVE, Array, Layer, stacked
+from gradmethods.compiled.threads import thread_count
 from gradmethods.errors import NotApplicableError
-from gradmethods.inference.base import Inference
+from gradmethods.inference.base import Inference, Solution
 from gradmethods.inference.reweighted import TreeReweighted
 from gradmethods.learning.examples import shared_grid
 from gradmethods.methods.base import GradientMethod
 from gradmethods.model.graph import FactorGraph
 
 __all__ = ["GridCRF", "log_partition", "marginals"]
+
+_LONG_JOB = 200_000  # entries; a shorter one loses less than starting PyTorch's threads again costs
+_pause_openmp = getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)  # since OpenMP 5
+_SOFTLY, _PROCESS = 1, os.getpid()
 
 
 def marginals(
@@ -27,14 +36,14 @@ def marginals(
 
     `method`, by default `Auto()`, is the backward pass. `tol` is that of inference, by default what the method needs.
     """
-    return _apply(Layer.of(graph, theta.shape, inference, method, tol), theta, is_marginals=True)
+    return _apply_flat(Layer.of(graph, graph.size, inference, method, tol), theta)
 
 
 def log_partition(
     graph: FactorGraph, theta: Tensor, inference: Inference | None = None, tol: float | None = None
 ) -> Tensor:
     """The inference's log Z for θ of shape (..., `graph.size`). Its gradient is the marginals."""
-    return _apply(Layer.of(graph, theta.shape, inference, None, tol), theta, is_marginals=False)
+    return _apply_flat(Layer.of(graph, None, inference, None, tol), theta)
 
 
 class GridCRF(nn.Module):
@@ -78,15 +87,20 @@ class GridCRF(nn.Module):
                 raise ValueError(
                     f"{name} has shape {tuple(terms.shape)}, which does not broadcast to {shape}"
                 ) from None
-        graph, theta = shared_grid(height, width, labels), torch.cat([part.flatten(1) for part in parts], dim=1)
-        nodes = marginals(graph, theta, self.inference, self.method, self.tol)[:, : graph.node_size]
-        return nodes.reshape(batch, height, width, labels).permute(0, 3, 1, 2).contiguous()
+        graph = shared_grid(height, width, labels)
+        layer = Layer.of(graph, graph.node_size, self.inference, self.method, self.tol)
+        return _apply(layer, (batch, height, width, labels), parts).permute(0, 3, 1, 2).contiguous()
 
 
-def _apply(layer: Layer, theta: Tensor, is_marginals: bool) -> Tensor:
-    if not theta.is_floating_point():
-        raise TypeError(f"theta must be a floating-point tensor, not {theta.dtype}")
-    result: Tensor = _Inference.apply(theta, layer, is_marginals)  # type: ignore[no-untyped-call, unused-ignore]
+def _apply_flat(layer: Layer, theta: Tensor) -> Tensor:
+    shape = layer.output_shape(theta.shape)
+    return _apply(layer, shape, [theta.reshape(math.prod(theta.shape[:-1]), layer.graph.size)])
+
+
+def _apply(layer: Layer, shape: tuple[int, ...], blocks: list[Tensor]) -> Tensor:
+    if not blocks[0].is_floating_point():
+        raise TypeError(f"theta must be a floating-point tensor, not {blocks[0].dtype}")
+    result: Tensor = _Inference.apply(layer, shape, *blocks)  # type: ignore[no-untyped-call, unused-ignore]
     return result
 
 
@@ -94,27 +108,39 @@ def _to_numpy(tensor: Tensor) -> Array:
     return (tensor if tensor.dtype == torch.float64 else tensor.float()).numpy(force=True)  # NumPy has no bfloat16
 
 
+def _free_the_cores(layer: Layer, examples: int) -> None:
+    """After each of its operations PyTorch's threads spin for milliseconds, on the cores that ours need."""
+    is_contended = min(thread_count(), torch.get_num_threads()) > 1 and examples * layer.graph.size > _LONG_JOB
+    if is_contended and _pause_openmp and os.getpid() == _PROCESS:  # after a fork it would wait for lost threads
+        _pause_openmp(_SOFTLY)
+
+
 class _Inference(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, theta: Tensor, layer: Layer, is_marginals: bool) -> Tensor:
-        values = _to_numpy(theta)
-        solutions = layer.solve(values)
-        backward = layer.marginals_backward if is_marginals else layer.log_partition_backward
-        context.pull_back = lambda g: backward(solutions, g)
-        context.save_for_backward(theta)
-        return torch.from_numpy((layer.marginals if is_marginals else layer.log_partition)(solutions, values)).to(theta)
+    def forward(context: Any, layer: Layer, shape: tuple[int, ...], *blocks: Tensor) -> Tensor:
+        arrays = list(map(_to_numpy, blocks))
+        _free_the_cores(layer, len(arrays[0]))
+        context.layer, context.solutions = layer, layer.solve(*arrays)
+        context.save_for_backward(*blocks)
+        return torch.from_numpy(stacked(layer.forward(context.solutions), shape, arrays[0].dtype)).to(blocks[0])
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        return _Backward.apply(gradients[0], context.saved_tensors[0], context.pull_back), None, None  # type: ignore[no-untyped-call, unused-ignore]
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        blocks = context.saved_tensors
+        flat = _Backward.apply(context.layer, context.solutions, gradients[0], *blocks)  # type: ignore[no-untyped-call, unused-ignore]
+        pieces = flat.split([math.prod(block.shape[1:]) for block in blocks], dim=1)
+        return None, None, *(piece.reshape(block.shape) for piece, block in zip(pieces, blocks, strict=True))
 
 
 class _Backward(torch.autograd.Function):
     """Takes θ as an input too, so that any second derivative comes here and raises, rather than count as zero."""
 
     @staticmethod
-    def forward(_: Any, g: Tensor, theta: Tensor, pull_back: Any) -> Tensor:
-        return torch.from_numpy(pull_back(_to_numpy(g))).to(theta)
+    def forward(_: Any, layer: Layer, solutions: list[Solution], g: Tensor, *blocks: Tensor) -> Tensor:
+        values = np.ascontiguousarray(_to_numpy(g))
+        _free_the_cores(layer, len(solutions))
+        gradients = stacked(layer.backward(solutions, values), (len(solutions), layer.graph.size), values.dtype)
+        return torch.from_numpy(gradients).to(blocks[0])
 
     @staticmethod
     def backward(_: Any, *gradients: Tensor) -> None:

@@ -51,6 +51,19 @@ class TestTorch:
         marginals.square().sum().backward()
         assert marginals.device == theta.grad.device == theta.device
 
+    def test_a_large_batch_between_other_operations(self):
+        graph = gm.FactorGraph.grid(60, 60, 5)
+        models = [gm.random_model(graph, 0.5, seed) for seed in range(2)]
+        theta = self.torch.tensor(np.stack([model.theta for model in models]), requires_grad=True)
+        self.layers.marginals(graph, theta * 1.0).square().sum().backward()
+        for model, gradient in zip(models, theta.grad, strict=True):
+            solution = gm.infer(model)
+            assert_within_contract(gradient.numpy(), gm.Symmlq().gradient(solution, 2 * solution.marginals).values)
+
+    def test_an_empty_batch(self):
+        self.layers.marginals(GRAPH, self.theta[:0]).sum().backward()
+        assert self.layers.log_partition(GRAPH, self.theta[:0]).shape == (0,)
+
     def test_changing_the_output_does_not_corrupt_the_backward_pass(self):
         marginals = self.layers.marginals(GRAPH, self.theta[0])
         marginals.mul_(self.torch.tensor(G)).sum().backward()
@@ -118,6 +131,11 @@ class TestJax:
             return self.jax.lax.map(self.loss, thetas).sum()
 
         assert_within_contract(np.asarray(self.jax.grad(total)(np.tile(THETA, (5, 1)))), np.tile(EXPECTED, (5, 1)))
+
+    def test_the_callback_for_other_backends(self, monkeypatch):
+        monkeypatch.setattr(self.jax, "default_backend", lambda: "gpu")
+        gradients = self.jax.jit(self.jax.vmap(self.jax.grad(self.loss)))(THETA)
+        assert_within_contract(np.asarray(gradients), EXPECTED)
 
     def test_float32_is_kept(self):
         theta = THETA.astype(np.float32)

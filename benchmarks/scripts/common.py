@@ -7,6 +7,9 @@ import numpy as np
 import gradmethods as gm
 from gradmethods.study.environment import environment
 
+TOLERANCES = (3e-5, 2e-5, 1e-5, 7e-6, 5e-6, 3e-6, 2e-6, 1.5e-6, 1e-6, 5e-7, 2e-7, 1e-7)
+"""Tried in turn, for the loosest that reaches a target error."""
+
 
 def node_loss(graph, seed=1):
     """The gradient of a random linear function of the node marginals."""

@@ -6,7 +6,16 @@ import itertools
 import jax
 import numpy as np
 import torch
-from common import best_time, node_loss, print_environment, print_header, print_row, relative_error, theta_to_gradient
+from common import (
+    TOLERANCES,
+    best_time,
+    node_loss,
+    print_environment,
+    print_header,
+    print_row,
+    relative_error,
+    theta_to_gradient,
+)
 
 import gradmethods as gm
 import gradmethods.jax
@@ -15,7 +24,8 @@ from gradmethods.report.text import duration, scientific
 
 SIZE, STATES, TARGET = 128, 5, 1e-6
 MODEL = gm.random_grid(SIZE, STATES)
-GRAPH, G, METHOD = MODEL.graph, node_loss(MODEL.graph), gm.BackBP(TARGET)
+GRAPH, METHOD = MODEL.graph, gm.BackBP(TARGET)
+G = node_loss(GRAPH).copy()  # as the frameworks' is: zeros that were never written are quicker to read
 
 
 def in_turns(*calls):
@@ -112,9 +122,7 @@ def race(name, inputs, weights):
     truth = flat(functools.partial(unrolled, iterations=60))
     tries = (functools.partial(unrolled, iterations=count) for count in itertools.count(5))
     theirs = next(forward for forward in tries if relative_error(flat(forward), truth) <= TARGET)
-    ours = next(
-        forward for forward in map(layer, (1e-5, 3e-6, 1e-6, 1e-7)) if relative_error(flat(forward), truth) <= TARGET
-    )
+    ours = next(forward for forward in map(layer, TOLERANCES) if relative_error(flat(forward), truth) <= TARGET)
     count = theirs.keywords["iterations"]
     entrants = {
         f"GridCRF, tol {ours.method.tol:g}": ours,

@@ -13,13 +13,21 @@ import venv
 from pathlib import Path
 
 import numpy as np
-from common import best_time, node_loss, print_environment, print_header, print_row, relative_error, theta_to_gradient
+from common import (
+    TOLERANCES,
+    best_time,
+    node_loss,
+    print_environment,
+    print_header,
+    print_row,
+    relative_error,
+    theta_to_gradient,
+)
 
 import gradmethods as gm
 from gradmethods.report.text import duration, scientific
 
 TARGET = 1e-6
-TOLERANCES = (3e-5, 2e-5, 1e-5, 7e-6, 5e-6, 3e-6, 2e-6, 1.5e-6, 1e-6, 5e-7, 2e-7, 1e-7)
 ROUNDS = 5
 PEER = ("pgmax==0.6.1", "jax==0.6.2")  # the newest JAX on which this PGMax runs unchanged
 HERE = Path(__file__).parent

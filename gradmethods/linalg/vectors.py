@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gradmethods.arrays import Floats, frozen
+from gradmethods.arrays import Floats, Reals, frozen
 from gradmethods.compiled import buffers, simd
 from gradmethods.compiled.jit import kernel
 from gradmethods.compiled.simd import STREAM, load
@@ -26,8 +26,8 @@ def combine(a: float, x: Floats, b: float, y: Floats, out: Floats | None = None)
     return out
 
 
-def copy(x: Floats, out: Floats | None = None) -> Floats:
-    return combine(1, x, 0, x[:0], out)
+def copy(x: Floats, out: Reals) -> None:
+    run_spans(_combine, spans(len(x), len(x)), 1.0, frozen(x), 0.0, frozen(x[:0]), out)
 
 
 @kernel
@@ -43,7 +43,7 @@ def _dot(start: int, stop: int, x: Floats, y: Floats) -> float:
 
 
 @kernel
-def _combine(start: int, stop: int, a: float, x: Floats, b: float, y: Floats, out: Floats) -> None:
+def _combine(start: int, stop: int, a: float, x: Floats, b: float, y: Floats, out: Reals) -> None:
     split = min(max(start, len(y)), stop)
     for at in range(np.uint64(start), np.uint64(split)):  # unsigned indices let LLVM vectorise
         out[at] = a * x[at] + b * y[at]
