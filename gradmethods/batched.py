@@ -80,7 +80,7 @@ class Layer:
 
 def stack_into(out: Array, rows: list[Floats]) -> Array:
     """Fill the contiguous array `out` with the rows, on all threads."""
-    targets = out.reshape(len(rows), -1) if out.size else []
+    targets = out.reshape(len(rows), out.size // max(1, len(rows)))
     thread_map(lambda k: copy(np.ascontiguousarray(rows[k], float), targets[k]), range(len(targets)))
     return out
 

@@ -100,7 +100,8 @@ def _on_host(function: Callable[..., list[Rows]], outputs: list[jax.ShapeDtypeSt
             stack_into(np.asarray(target), rows)
 
     if not any(isinstance(array, jax.core.Tracer) for array in arrays):
-        return jax.device_put(returning(*arrays), may_alias=True, device=next(iter(arrays[0].devices())))
+        device = next(iter(jnp.asarray(arrays[0]).devices()))
+        return jax.device_put(returning(*arrays), may_alias=True, device=device)
 
     @jax.custom_jvp
     def traced(*given: jax.Array) -> Any:

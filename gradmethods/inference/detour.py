@@ -13,20 +13,23 @@ from gradmethods.model.model import Model
 from gradmethods.model.packing import Packing, packing
 
 _MAX_EXPONENT = 30.0
-_SHORTEST = 3  # sweeps; fewer do not repay the packing
-_SETTLED = 1e-3  # below this, a change that grows may be rounding
+_FEWEST_SWEEPS = 4
+_NEAR_NOISE = 20  # within this factor of the noise, a change that grows is put down to rounding
+_SETTLED = 1e-3  # a stall below this may be due to rounding too
 
 
 class OutOfRangeError(ArithmeticError):
     """The numbers have left the range in which a fast path is safe: a slower one must take over."""
 
 
-def detour_packing(
-    model: Model, counting: CountingNumbers, progress: Progress, tol: float, noise: float
-) -> Packing | None:
-    """The packing to use, or None where a detour would not pay. `noise` is the change that rounding alone causes."""
-    is_mild = model.coupling <= _MAX_EXPONENT * counting.smallest
-    return packing(model.graph) if is_mild and progress.sweeps_until(max(tol, noise)) >= _SHORTEST else None
+def packing_for(model: Model, counting: CountingNumbers) -> Packing | None:
+    """None where the graph does not pack, or the tables would not fit in float32."""
+    return packing(model.graph) if model.coupling <= _MAX_EXPONENT * counting.smallest else None
+
+
+def is_long_enough(progress: Progress, tol: float, noise: float) -> bool:
+    """Whether a detour would repay its packing. `noise` is the change that float32's rounding alone causes."""
+    return progress.sweeps_until(tol, noise) >= _FEWEST_SWEEPS
 
 
 def take_detour(sweep: Callable[[], float], progress: Progress, tol: float, noise: float, max_sweeps: int) -> Verdict:
@@ -38,11 +41,11 @@ def take_detour(sweep: Callable[[], float], progress: Progress, tol: float, nois
         if not change < math.inf or (previous == math.inf and change < noise):
             raise OutOfRangeError
         verdict = progress.record(change, tol)
-        is_noise = change * progress.rate < noise and progress.iterations > 2
-        if verdict is Verdict.CONVERGED or progress.is_nearly_within(tol) or is_noise or previous <= change < _SETTLED:
+        is_noise = progress.next_change < noise or previous <= change < _NEAR_NOISE * noise
+        if verdict is Verdict.STALLED and change > _SETTLED:
+            return verdict
+        if verdict is not Verdict.RUNNING or progress.is_nearly_within(tol) or is_noise:
             progress.renew_patience()
             break
-        if verdict is Verdict.STALLED:
-            return verdict
         previous = change
     return Verdict.RUNNING

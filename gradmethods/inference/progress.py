@@ -55,15 +55,20 @@ class Progress:
         """The error estimate, or the last change where the iteration does not contract."""
         return self.error if self.error < math.inf or not self._changes else self._changes[-1]
 
-    def sweeps_until(self, change: float) -> float:
-        """How many more iterations should bring the change down to that, from 1 if none has run."""
-        latest, rate = self._changes[-1] if self._changes else 1.0, min(max(self.rate, _MIN_RATE), 0.99)
-        return math.log(change / latest) / math.log(rate) if latest > change else 0.0
+    @property
+    def next_change(self) -> float:
+        """What the next iteration should move by. A first one moves by about 1."""
+        return self._changes[-1] * (self.rate or 1.0) if self._changes else 1.0
+
+    def sweeps_until(self, tol: float, smallest_change: float) -> float:
+        """How many more iterations should bring the error down to `tol`, or the change down to `smallest_change`."""
+        rate = min(max(self.rate, _MIN_RATE), 0.99)
+        change = max(tol * (1 - rate) / rate, smallest_change)
+        return 1 + math.log(change / self.next_change) / math.log(rate) if self.next_change > change else 0.0
 
     def is_nearly_within(self, tol: float) -> bool:
         """Whether one more iteration should converge, with something to spare."""
-        shrinkage = _MARGIN * self.rate
-        return self.error * shrinkage <= tol and self._is_telling(self._changes[-1] * shrinkage)
+        return _MARGIN * self.rate * self.error <= tol and self._is_telling(_MARGIN * self.next_change)
 
     def renew_patience(self) -> None:
         self._milestones = Milestones()

@@ -7,7 +7,7 @@ import numpy as np
 
 from gradmethods.arrays import Floats, frozen
 from gradmethods.inference import pairwise_sweeps
-from gradmethods.inference.detour import OutOfRangeError, detour_packing, take_detour
+from gradmethods.inference.detour import OutOfRangeError, is_long_enough, packing_for, take_detour
 from gradmethods.inference.general_sweeps import GeneralSweeps
 from gradmethods.inference.pairwise_sweeps import PairwiseSweeps
 from gradmethods.inference.progress import Progress, Verdict
@@ -90,7 +90,7 @@ class Sweeper:
 
     def _detour(self, progress: Progress, tol: float, damping: float, max_sweeps: int) -> Verdict:
         self._may_detour, noise = False, self._gain * _ROUGH_NOISE
-        if not (packing := detour_packing(self._model, self._counting, progress, tol, noise)):
+        if not (is_long_enough(progress, tol, noise) and (packing := packing_for(self._model, self._counting))):
             return Verdict.RUNNING
         rough, was_symmetric = self.path.rough(packing), self._is_symmetric
         verdict = take_detour(lambda: self._sweep(rough, damping), progress, tol, noise, max_sweeps)

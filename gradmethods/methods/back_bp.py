@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from gradmethods.arrays import Floats, require_count
 from gradmethods.errors import ConvergenceError
 from gradmethods.inference.base import Solution
-from gradmethods.inference.detour import OutOfRangeError, detour_packing, take_detour
+from gradmethods.inference.detour import OutOfRangeError, is_long_enough, packing_for, take_detour
 from gradmethods.inference.progress import Progress, Verdict
 from gradmethods.inference.reweighted import ReweightedSolution
 from gradmethods.inference.sweeps import RESCUE_DAMPING, default_patience
@@ -78,8 +78,8 @@ class _Run:
         solution, unit, tol = self._solution, self._unit, self._accuracy.target(self._unit) / self._unit
         new_progress = functools.partial(Progress, 4 * default_patience(solution.model.graph), solution.rate)
         self._progress = new_progress()
-        packing = detour_packing(solution.model, solution.counting, self._progress, tol, _ROUGH_NOISE)
-        if packing is None or not 1 / _ROUGH_RANGE < unit < _ROUGH_RANGE:
+        is_worthwhile = 1 / _ROUGH_RANGE < unit < _ROUGH_RANGE and is_long_enough(self._progress, tol, _ROUGH_NOISE)
+        if not (is_worthwhile and (packing := packing_for(solution.model, solution.counting))):
             return Verdict.RUNNING
         rough = adjoint.rough(packing)
         try:

@@ -5,7 +5,7 @@ what updating them in turn would. Batches lie in the order of the sweep, which t
 variables' entries are gathered, from rows that are padded to whole blocks.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -40,24 +40,18 @@ class Batches(NamedTuple):
 
 class Packing:
     def __init__(self, graph: FactorGraph, firsts: Integers, shapes: FactorGraph, phases: list[Spans]) -> None:
-        layout, steps = graph.layout, schedule(graph).steps
-        rows = firsts[:-1, None] + np.arange(len(WIDE))
-        factors = steps[np.minimum(rows, firsts[1:, None] - 1), 0]
-        arities = np.diff(shapes.layout.slot_start)
-        positions = expand_blocks(np.zeros_like(arities), arities)
-        slots = np.repeat(layout.slot_start[factors], arities, axis=0) + positions[:, None]
-        self._row_start = offsets_of(whole_blocks(layout.states))
-        self._variable_start, self._variables = layout.variable_start, spans(graph.n_variables, 2 * graph.node_size)
-        self._phases, self._parts = phases, spans(len(factors), graph.size)
-        self._tables = offsets_of(np.diff(shapes.layout.table_start)), _places(layout.table_start[factors])
-        message_start = shapes.layout.message_start[shapes.layout.slot_start]
-        self._messages = frozen(message_start), _places(layout.message_start[layout.slot_start[factors]])
-        nodes, is_real = (
-            _places(self._row_start[layout.slot_variable[slots]]),
-            frozen(np.ravel(rows < firsts[1:, None]).astype(np.float32)),
+        layout, packed = (
+            graph.layout,
+            shapes.layout._replace(table_start=offsets_of(np.diff(shapes.layout.table_start))),
         )
-        self._batches = Batches(shapes.layout._replace(table_start=self._tables[0]), _places(factors), nodes, is_real)
-        self._tuned = graph.lanes
+        self._row_start, self._variable_start = offsets_of(whole_blocks(layout.states)), layout.variable_start
+        lanes: Sequence[Any] = _fill_lanes(layout, schedule(graph).steps, firsts, packed.slot_start, self._row_start)
+        factors, nodes, is_real, table_places, message_places = map(frozen, lanes)
+        self._batches, self._tuned = Batches(packed, factors, nodes, is_real), graph.lanes
+        self._tables = packed.table_start, table_places
+        self._messages = frozen(packed.message_start[packed.slot_start]), message_places
+        self._phases, self._parts = phases, spans(shapes.n_factors, graph.size)
+        self._variables = spans(graph.n_variables, 2 * graph.node_size)
 
     def sweep(self, update: Callable[..., _Result], *arguments: Any) -> list[_Result]:
         """Call `update(start, stop, batches, *arguments, graph.lanes)` over each batch once."""
@@ -108,10 +102,6 @@ def packing(graph: FactorGraph) -> Packing | None:
     shapes = FactorGraph.from_flat_scopes(states, arities, np.arange(len(states)))
     phases = [frozen(np.searchsorted(firsts, phase)) for phase in plan.covering_phases]
     return Packing(graph, firsts, shapes, phases)
-
-
-def _places(indices: NDArray[Any]) -> Places:
-    return frozen(indices.astype(np.int32).ravel())
 
 
 @inline
@@ -182,6 +172,23 @@ def _first_steps(steps: Steps, bounds: Integers) -> Integers:
             step = min(step + steps[step, 3], bound)
     firsts[count] = step
     return firsts[: count + 1]
+
+
+@kernel
+def _fill_lanes(
+    layout: Layout, steps: Steps, firsts: Integers, slot_start: Integers, row_start: Integers
+) -> tuple[Places, Places, Singles, Places, Places]:
+    """The arrays of `Batches`, and where each lane's table and messages lie in ordinary vectors."""
+    factors, tables, messages = np.empty((3, (len(firsts) - 1) * len(WIDE)), np.int32)
+    nodes, is_real = np.empty(slot_start[-1] * len(WIDE), np.int32), np.empty(len(factors), np.float32)
+    for at in range(len(factors)):
+        batch, lane = divmod(at, len(WIDE))
+        factor = steps[min(firsts[batch] + lane, firsts[batch + 1] - 1), 0]
+        factors[at], is_real[at] = factor, firsts[batch] + lane < firsts[batch + 1]
+        tables[at], messages[at] = table_of(layout, factor)[0], messages_of(layout, factor)[0]
+        for position, slot in enumerate(slots_of(layout, factor)):
+            nodes[(slot_start[batch] + position) * len(WIDE) + lane] = row_start[layout.slot_variable[slot]]
+    return factors, nodes, is_real, tables, messages
 
 
 @kernel

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from gradmethods.inference.registry import make_inference
 from gradmethods.linalg.vectors import combine, norm
 from gradmethods.methods.base import SLACK
 from gradmethods.methods.registry import make_method
+from gradmethods.model.packing import packing
 from gradmethods.model.schedule import schedule
 from gradmethods.study.cases import Case
 from gradmethods.study.meters import read_meters, timed
@@ -47,8 +49,8 @@ class Bench:
 
     def forget(self) -> None:
         """Drop what earlier gradients left behind: tightened copies, factorisations and the symbolic analysis."""
-        memo, kept = self.model.graph.memo, schedule.__wrapped__  # type: ignore[attr-defined]
-        for key in [key for key in memo if key is not kept]:
+        memo, from_inference = self.model.graph.memo, (inspect.unwrap(schedule), inspect.unwrap(packing))
+        for key in [key for key in memo if key not in from_inference]:
             del memo[key]
         self.solution.memo.clear()
 
