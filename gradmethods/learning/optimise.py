@@ -21,6 +21,7 @@ TOO_EXTREME = (ConvergenceError, ImpossibleLabelError, InvalidModelError)
 
 _LONGEST_STEP = 1.0  # in z, where it changes θ by about as much
 _MAX_TIES = 2
+_VALUE_NOISE = 1e-2  # of `tol`
 _NOISE_ALLOWANCE = 30  # a line search that fails this near to `tol` has met the noise of inference
 
 
@@ -69,8 +70,8 @@ def minimise(
     """
     search = _Search(function, start, transform, inverse_hessian, tol)
 
-    def on_iteration(intermediate_result: scipy.optimize.OptimizeResult) -> None:
-        report(search.weights(intermediate_result.x), intermediate_result.fun)
+    def on_iteration(_: Floats) -> None:
+        report(search.weights(search.best), search.lowest)
         if search.steepest <= tol:
             raise StopIteration
 
@@ -108,6 +109,8 @@ class _Search:
             basis = vectors * np.sqrt(np.maximum(eigenvalues, 1e-6 * eigenvalues.max()))
             self._basis = basis * (np.linalg.norm(basis.T @ gradient) or 1.0)
         self._keep(np.zeros(len(start)), value, gradient)
+        self._level = value
+        """The best value as L-BFGS was told it."""
 
     def weights(self, y: Floats) -> Floats:
         return self._start + self._whitening @ (self._basis @ y)
@@ -125,17 +128,27 @@ class _Search:
 
     def __call__(self, y: Floats) -> tuple[float, Floats]:
         step = y - self.best
-        if not step.any() or self._ties >= _MAX_TIES:  # a flat answer ends the line search at no cost
-            return self.lowest, self._slope
+        if not step.any() or self._ties >= _MAX_TIES or self.steepest <= self._tol:
+            return self._level, self._slope  # a flat answer ends the line search at no cost
         # Inference far from the best weights can take minutes, only to show that the step was too long.
         if np.abs(self._basis @ step).max() <= max(_LONGEST_STEP, np.abs(self._basis @ self.best).max() / 2):
             with contextlib.suppress(*TOO_EXTREME):
-                value, gradient = self._evaluate(y)
-                if value < self.lowest:
-                    self._keep(y, value, gradient)
-                elif value < self.lowest + self._tol and self.steepest <= _NOISE_ALLOWANCE * self._tol:
-                    self._ties += 1
-                return value, self._basis.T @ gradient
+                return self._try(y, step)
         # Report a parabola through the best point that sends the line search a fifth as far.
         descent = abs(float(self._slope @ step))
-        return self.lowest + 1.5 * descent, 4 * descent * step / (step @ step)
+        return self._level + 1.5 * descent, 4 * descent * step / (step @ step)
+
+    def _try(self, y: Floats, step: Floats) -> tuple[float, Floats]:
+        value, gradient = self._evaluate(y)
+        slope, rise = self._basis.T @ gradient, value - self.lowest
+        # Near the optimum the noise of inference swamps a difference of values, but not the trapezoid rule on slopes.
+        by_slopes = float((self._slope + slope) @ step) / 2
+        if max(abs(rise), abs(by_slopes)) <= _VALUE_NOISE * self._tol:
+            rise = by_slopes
+        level = self._level + rise
+        if rise < 0:
+            self._keep(y, value, gradient)
+            self._level = level
+        elif rise < self._tol and self.steepest <= _NOISE_ALLOWANCE * self._tol:
+            self._ties += 1
+        return level, slope
