@@ -2,6 +2,7 @@
 
 import cProfile
 import functools
+import itertools
 import os
 import pstats
 import subprocess
@@ -17,20 +18,23 @@ import gradmethods as gm
 from gradmethods.compiled import buffers
 from gradmethods.inference.sweeps import Sweeper
 from gradmethods.linalg.vectors import dot
+from gradmethods.model.packing import packing
 from gradmethods.model.schedule import schedule
 from gradmethods.report.text import duration
 
 SWEEPS = 12
+PRECISIONS = "float64", "float32"
 
 
-def sweep_seconds(model, inference=None):
-    """The mean over the first sweeps from a cold start, with the convergence test but without set-up."""
-    counting = (inference or gm.Bethe()).counting(model.graph)
-    times = []
+def sweep_seconds(model, inference=None, rough=False):
+    """The mean over the first sweeps from a cold start, in float64 or in float32. NaN where the graph does not pack."""
+    counting, times = (inference or gm.Bethe()).counting(model.graph), []
+    if rough and not packing(model.graph):
+        return np.nan
     for _ in range(4):
-        sweeper = Sweeper(model, counting, None)
-        runs = [functools.partial(sweeper.run, 1e-300, 0.0, 1, np.inf)] * SWEEPS
-        times.append(best_time(lambda runs=runs: [run() for run in runs], budget=0, repeats=1))
+        path = Sweeper(model, counting, None).path
+        sweep = (path.rough(packing(model.graph)) if rough else path).sweep
+        times.append(best_time(lambda sweep=sweep: [sweep(0.0) for _ in range(SWEEPS)], budget=0, repeats=1))
     return min(times) / SWEEPS
 
 
@@ -51,49 +55,41 @@ def shapes():
         "one hub of degree 10,000": pairwise(hubs[:10_000]),
         "four hubs of degree 10,000, with loops": pairwise(hubs),
     }
-    print_header(
-        "A sweep, per table entry and update, with 5 states",
-        "graph",
-        "ns, 1 thread",
-        "over the grid",
-        "ns, all threads",
-        "over the grid",
-    )
+    kinds = "float64 sweep", "float32 sweep", "`infer` over its sweeps"
+    print_header("ns per table entry and update with 5 states, and over the grid's", "graph", *kinds)
     base = None
     for name, graph in graphs.items():
         model, entries = gm.random_model(graph, strength=0.1 if "hub" in name else 1.0), 25 * len(schedule(graph).steps)
-        with gm.threads(1):
-            alone = sweep_seconds(model) / entries
-        costs = alone, sweep_seconds(model) / entries
-        base = base or costs
-        print_row(name, *(cell for k in (0, 1) for cell in (f"{costs[k] * 1e9:.2f}", f"{costs[k] / base[k]:.2f}")))
+        whole = best_time(functools.partial(gm.infer, model)) / gm.infer(model).iterations
+        costs = np.array([sweep_seconds(model), sweep_seconds(model, rough=True), whole]) / entries
+        base = costs if base is None else base
+        cells = (f"{cost * 1e9:.2f} ({cost / unit:.1f}×)" for cost, unit in zip(costs, base, strict=True))
+        print_row(name, *("" if "nan" in cell else cell for cell in cells))
 
 
 def entropies():
-    print_header("A TRW sweep over a Bethe sweep", "grid", "Bethe", "ρ = 0.5", "derived ρ", "random ρ")
-    for size in (128, 512):
+    print_header("A TRW sweep over a Bethe sweep", "grid", "precision", "Bethe", "ρ = 0.5", "derived ρ", "random ρ")
+    for size, rough in itertools.product((128, 512), (False, True)):
         model = gm.random_grid(size)
-        weights = (0.5, None, np.random.default_rng(0).uniform(0.4, 0.6, model.graph.n_factors))
-        bethe, others = sweep_seconds(model), [sweep_seconds(model, gm.TreeReweighted(rho)) for rho in weights]
-        print_row(f"{size}×{size}", duration(bethe), *(f"{seconds / bethe:.2f}" for seconds in others))
+        weights = (1.0, 0.5, None, np.random.default_rng(0).uniform(0.4, 0.6, model.graph.n_factors))
+        bethe, *others = (sweep_seconds(model, gm.TreeReweighted(rho), rough) for rho in weights)
+        print_row(f"{size}×{size}", PRECISIONS[rough], duration(bethe), *(f"{each / bethe:.2f}" for each in others))
 
 
 def bandwidth():
     model, stream = gm.random_grid(512), np.ones(2**26)
-    graph = model.graph
-    # Tables, weights and steps are read once; messages and beliefs are read and written.
-    moved = 8 * (graph.size + graph.node_size + 2 * graph.message_size + graph.n_factors) + schedule(graph).steps.nbytes
-    print_header("A sweep at 512×512 against streaming", "threads", "sweep", "GB/s moved", "GB/s streamed", "share")
-    for count in sorted({1, os.cpu_count()}):
+    graph, tables = model.graph, model.graph.size - model.graph.node_size
+    # Tables and indices are read once; messages and beliefs are read and written. Packed beliefs take 8 places.
+    moved = (
+        8 * (tables + 2 * (graph.node_size + graph.message_size) + graph.n_factors) + schedule(graph).steps.nbytes,
+        4 * (tables + 2 * (8 * graph.n_variables + graph.message_size) + 2 * graph.n_factors),
+    )
+    print_header("A sweep at 512×512", "precision", "threads", "sweep", "GB/s moved", "GB/s streamed", "share")
+    for rough, count in itertools.product((False, True), sorted({1, os.cpu_count()})):
         with gm.threads(count):
-            seconds, limit = sweep_seconds(model), stream.nbytes / best_time(lambda: dot(stream, stream))
-        print_row(
-            count,
-            duration(seconds),
-            f"{moved / seconds / 1e9:.1f}",
-            f"{limit / 1e9:.1f}",
-            f"{moved / seconds / limit:.0%}",
-        )
+            seconds, limit = sweep_seconds(model, rough=rough), stream.nbytes / best_time(lambda: dot(stream, stream))
+        speeds = f"{moved[rough] / seconds / 1e9:.1f}", f"{limit / 1e9:.1f}", f"{moved[rough] / seconds / limit:.0%}"
+        print_row(PRECISIONS[rough], count, duration(seconds), *speeds)
 
 
 def traced_bytes(call):
@@ -108,7 +104,7 @@ def traced_bytes(call):
 
 def linearity():
     print_header(
-        "Binary grids", "grid", "ns per entry and sweep", "θ to gradient", "peak bytes per entry", "bytes kept"
+        "Binary grids", "grid", "ns per entry and float32 sweep", "θ to gradient", "peak bytes per entry", "bytes kept"
     )
     for size in (256, 512, 1024, 2048):
         model = gm.random_grid(size, states=2)
@@ -117,7 +113,7 @@ def linearity():
         seconds, (kept, peak) = best_time(job), traced_bytes(lambda job=job: [job() is None for _ in range(3)])
         print_row(
             f"{size}×{size}",
-            f"{sweep_seconds(model) / graph.size * 1e9:.2f}",
+            f"{sweep_seconds(model, rough=True) / graph.size * 1e9:.2f}",
             duration(seconds),
             f"{peak / graph.size:.0f}",
             kept,

@@ -42,11 +42,15 @@ def kernel(function: _Function) -> _Function:
     return cast(_Function, dispatcher)
 
 
-def helper(function: _Function) -> _Function:
+def helper(function: _Function, forceinline: bool = False) -> _Function:
     """A function that only kernels call. It cannot allocate, and so counts no references in hot loops."""
-    return cast(_Function, numba.njit(**_INTERNAL, **_ARITHMETIC)(function))
+    dispatcher = numba.njit(forceinline=forceinline, **_INTERNAL, **_ARITHMETIC)(function)
+    # Numba would compile it again for each constant that it is called with.
+    template = dispatcher.get_call_template
+    dispatcher.get_call_template = lambda kinds, named: template(tuple(map(numba.types.unliteral, kinds)), named)
+    return cast(_Function, dispatcher)
 
 
 def inline(function: _Function) -> _Function:
     """A helper that is small enough to copy into each caller."""
-    return cast(_Function, numba.njit(forceinline=True, **_INTERNAL, **_ARITHMETIC)(function))
+    return helper(function, forceinline=True)

@@ -5,11 +5,11 @@ for a moment after each job, and watch a *board*: an integer array on which the 
 and the parts. The caller takes parts too, and waits only for those that a helper has begun.
 """
 
-import functools
+import hashlib
 import os
-from collections.abc import Callable
 from typing import Any
 
+import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
@@ -23,55 +23,75 @@ from gradmethods.compiled.jit import inline, kernel
 MAX_PARTS = 16
 
 _IDLE_TURNS = 2000  # about a millisecond
-_LINE = 8
+_LINE, _HEADER = 8, 2
 # The board begins with these, and goes on with a cache line for each part.
-_IS_TAKEN, _JOBS_SO_FAR, _OPEN_JOB, _FUNCTION, _ARGUMENTS, _PARTS, _WORKERS, _HELPERS_INSIDE = range(_LINE)
+_IS_TAKEN, _JOBS_SO_FAR, _OPEN_JOB, _FUNCTION, _ARGUMENTS, _PARTS, _WORKERS, _DIRECTIONS, _HELPERS_INSIDE = range(9)
 _START, _STOP, _IS_CLAIMED, _STATUS, _RESULTS = range(5)
 
+_RESULT_TYPES = types.none, types.float64, types.UniTuple(types.float64, 2)
+_NO_ENTRY_POINTS = np.empty((0, 3), np.int64)
 _PART_FUNCTION = ir.FunctionType(INT32, [cgutils.voidptr_t, INT64, INT64, INT64.as_pointer()])
 
 
 def new_board() -> Integers:
-    return np.zeros((1 + MAX_PARTS) * _LINE, np.int64)
+    return np.zeros((_HEADER + MAX_PARTS) * _LINE, np.int64)
 
 
-@functools.cache
-def shared(function: Callable[..., Any]) -> Callable[..., Floats]:
-    """From the kernel `function(start, stop, *arguments)`, one that takes `(board, workers, parts, *arguments)`.
+_entry_points: dict[object, Integers] = {}
+"""For each kernel, a row for each version: a hash of its argument types, its address, and how many results it has."""
 
-    It returns a row for each part, of the up to four numbers that `function` returns.
-    """
 
-    def launch(board: Integers, workers: int, parts: Integers, *arguments: Any) -> Floats:
-        return _lead(board, workers, parts, *_bind(function, arguments))
+def share(function: Any, board: Integers, workers: int, parts: Integers, arguments: tuple[Any, ...]) -> Floats:
+    """Run the kernel `function(start, stop, *arguments)` on each part. Gives a row of results for each."""
+    known = _entry_points.get(function, _NO_ENTRY_POINTS)
+    while (rows := _launch(known, board, workers, parts, arguments)) is None:
+        known = _entry_points[function] = np.vstack([known, _entry_point(function, arguments)])
+    return rows
 
-    launch.__qualname__ = f"{function.__module__}.{function.__name__}"  # names its file in the cache
-    return kernel(launch)
+
+def _entry_point(function: Any, arguments: tuple[Any, ...]) -> tuple[int, int, int]:
+    """Kernels are called by address, because linking each into its launcher would compile it twice."""
+    kinds = numba.typeof(arguments)
+    function.compile(signature := (types.int64, types.int64, *kinds))
+    compiled = function.overloads[signature]
+    count = _RESULT_TYPES.index(compiled.signature.return_type)
+    return _hash_of(kinds), compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name), count
+
+
+def _hash_of(kinds: Any) -> int:
+    return int.from_bytes(hashlib.sha256(str(kinds).encode()).digest()[:7])
+
+
+@kernel
+def _launch(
+    known: Integers, board: Integers, workers: int, parts: Integers, arguments: tuple[Any, ...]
+) -> Floats | None:
+    for row in range(len(known)):
+        kinds, part_function, saved = _bind(known[row, 1], arguments)
+        if known[row, 0] == kinds:
+            return _lead(board, workers, parts, part_function, saved, known[row, 2])
+    return None
 
 
 @primitive
-def _bind(typing: Any, function: Any, arguments: Any) -> Any:
-    """The addresses of a `_PART_FUNCTION` that calls `function`, and of `arguments`; and how many results it has."""
-    called = function.get_call_type(typing, (types.int64, types.int64, *arguments), {})
-    returned = called.return_type
-    kinds = [] if returned == types.none else returned if isinstance(returned, types.BaseTuple) else [returned]
+def _bind(_: Any, function: Any, arguments: Any) -> Any:
+    """The hash of the arguments' types, a `_PART_FUNCTION` that calls the kernel at `function`, and what it needs."""
+    kinds, widest = (types.int64, types.int64, *arguments), _RESULT_TYPES[-1]
 
     def generate(context: Any, outer: Any, signature: Any, values: Any) -> Any:
+        needs = cgutils.make_anonymous_struct(outer, values)
         part = ir.Function(outer.module, _PART_FUNCTION, outer.module.get_unique_name(f"{outer.function.name}.part"))
         builder, (saved, start, stop, out) = ir.IRBuilder(part.append_basic_block()), part.args
-        unpacked = cgutils.unpack_tuple(builder, builder.load(builder.bitcast(saved, values[1].type.as_pointer())))
-        compiled = function.dispatcher.overloads[called.args]
-        context.add_linking_libs([compiled.library])
-        status, result = context.call_internal_no_propagate(builder, compiled.fndesc, called, [start, stop, *unpacked])
-        numbers = cgutils.unpack_tuple(builder, result) if kinds is returned else [result]
-        for k, (number, kind) in enumerate(zip(numbers, kinds, strict=False)):
-            bits = builder.bitcast(context.cast(builder, number, kind, types.float64), INT64)
-            builder.store(bits, builder.gep(out, [INT64(k)]))
+        where, given = cgutils.unpack_tuple(builder, builder.load(builder.bitcast(saved, needs.type.as_pointer())))
+        callee = builder.inttoptr(where, context.call_conv.get_function_type(widest, kinds).as_pointer())
+        given = [start, stop, *cgutils.unpack_tuple(builder, given)]
+        status, results = context.call_conv.call_function(builder, callee, widest, kinds, given)
+        builder.store(results, builder.bitcast(out, results.type.as_pointer()))
         builder.ret(builder.zext(status.is_error, INT32))
-        addresses = (outer.ptrtoint(pointer, INT64) for pointer in (part, cgutils.alloca_once_value(outer, values[1])))
-        return context.make_tuple(outer, signature.return_type, [*addresses, INT64(len(kinds))])
+        addresses = (outer.ptrtoint(pointer, INT64) for pointer in (part, cgutils.alloca_once_value(outer, needs)))
+        return context.make_tuple(outer, signature.return_type, [INT64(_hash_of(arguments)), *addresses])
 
-    return types.UniTuple(types.int64, 3)(function, arguments), generate
+    return types.UniTuple(types.int64, 3)(types.int64, arguments), generate
 
 
 @primitive
@@ -118,11 +138,16 @@ def _give_way(_: Any) -> Any:
 
 @inline
 def _take_parts(board: Integers, worker: int) -> None:
-    """First the worker's own stretch, whose data its cache may still hold, and then what the others have left."""
-    count = board[_PARTS]
-    first = count * worker // board[_WORKERS]
+    """First the worker's own stretch, and then what the others have left.
+
+    Successive jobs of as many parts run in opposite directions, so that each starts on data that are still in cache.
+    """
+    count, workers = board[_PARTS], board[_WORKERS]
+    is_backwards = board[_DIRECTIONS] >> count & 1
+    first = count * (workers - 1 - worker if is_backwards else worker) // workers
     for turn in range(count):
-        at = _LINE * (1 + (first + turn if first + turn < count else count - 1 - turn))
+        part = first + turn if first + turn < count else count - 1 - turn
+        at = _LINE * (_HEADER + (count - 1 - part if is_backwards else part))
         if not _exchange(board, at + _IS_CLAIMED, 1):
             span = board[at + _START], board[at + _STOP]
             board[at + _STATUS] = _call(board, at + _RESULTS, board[_FUNCTION], board[_ARGUMENTS], span[0], span[1])
@@ -135,18 +160,19 @@ def _lead(board: Integers, workers: int, parts: Integers, function: int, argumen
         board = np.zeros(len(board), np.int64)  # another caller has the helpers
     board[_FUNCTION], board[_ARGUMENTS], board[_PARTS], board[_WORKERS] = function, arguments, len(parts), workers
     for part in range(len(parts)):
-        at = _LINE * (1 + part)
+        at = _LINE * (_HEADER + part)
         board[at + _START], board[at + _STOP], board[at + _IS_CLAIMED] = parts[part, 0], parts[part, 1], 0
     board[_JOBS_SO_FAR] += 1
+    board[_DIRECTIONS] ^= 1 << len(parts)
     _exchange(board, _OPEN_JOB, board[_JOBS_SO_FAR])
     _take_parts(board, 0)
     _exchange(board, _OPEN_JOB, 0)
     while _read(board, _HELPERS_INSIDE):
         _give_way()
     for part in range(len(parts)):
-        failures += board[_LINE * (1 + part) + _STATUS]
+        failures += board[_LINE * (_HEADER + part) + _STATUS]
         for k in range(width):
-            results[part, k] = np.int64(board[_LINE * (1 + part) + _RESULTS + k]).view(np.float64)
+            results[part, k] = np.int64(board[_LINE * (_HEADER + part) + _RESULTS + k]).view(np.float64)
     _exchange(board, _IS_TAKEN, 0)
     if failures:
         raise MemoryError  # kernels raise nothing else

@@ -66,11 +66,11 @@ def spans(count: int, entries: int) -> Spans:
 
 
 def run_spans(kernel: Callable[..., _Result], parts: Spans, *arguments: Any) -> list[_Result]:
-    """Call `kernel(start, stop, *arguments)` for each part. It returns a float, up to four, or nothing."""
+    """Call `kernel(start, stop, *arguments)` for each part. It returns nothing, a float, or two."""
     stop_if_abandoned()
     if len(parts) == 1 or (workers := min(thread_count(), len(parts))) <= 1:
         return [kernel(start, stop, *arguments) for start, stop in parts.tolist()]
-    rows = team.shared(kernel)(_pool(os.getpid()).watched_board(workers), workers, parts, *arguments)
+    rows = team.share(kernel, _pool(os.getpid()).watched_board(workers), workers, parts, arguments)
     results: list[_Result] = (rows[:, 0] if rows.shape[1] == 1 else rows).tolist()
     return results
 

@@ -59,6 +59,8 @@ def power(x: Vector, rho: Vector | float, common_rho: float) -> Vector:
     """x^ρ for ρ in (0, 1], quickest near x = 1. `common_rho` is the ρ that all lanes share, if any."""
     if common_rho == 1:
         return x
+    if common_rho == 0.5 and not simd.is_single(x):
+        return simd.sqrt(x)
     d = x - 1.0
     if simd.any_above(simd.absolute(d), 0.1 if simd.is_single(x) else 3e-3):
         return simd.sqrt(x) if common_rho == 0.5 else exp(log(x) * rho)

@@ -126,4 +126,4 @@ def _sweep(
             own_squares += change * change
         squares += own_squares * entry(batches.is_real, batch, WIDE)
         scatter_rows(batches, batch, beliefs, own, tuned)
-    return float(simd.total(squares))
+    return np.float64(simd.total(squares))

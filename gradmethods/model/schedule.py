@@ -31,7 +31,8 @@ WIDE = width(16)
 PREFETCH_DISTANCE = 12
 _TILE_ENTRIES = 2**16
 _MIN_TILE_VARIABLES = 256  # or its colours would not fill the batches
-_COLOURS = 64
+_COLOURS = 63
+_MAX_COLOUR = 2**22
 _ENTRIES_PER_ROUND = 20_000
 _ENTRIES_PER_CALL = 2**24  # kernels return to Python this often, so that Ctrl-C is seen
 
@@ -145,7 +146,7 @@ def _peel_branches(layout: Layout) -> tuple[Integers, Integers]:
 def _sort_keys(layout: Layout, parts: int, tile_variables: int) -> tuple[Integers, Integers, Integers]:
     """Each factor's (group, tile), its (hash of shape, colour), and its group, which is (round, lower part)."""
     factors, variables = len(layout.table_start) - 1, len(layout.states)
-    colours_at = np.zeros(variables, np.int64)
+    colours_at, next_spare = np.zeros(variables, np.int64), np.full(variables, _COLOURS)
     tiles, kinds, groups = np.zeros((3, factors), np.int64)
     for factor in range(factors):
         members = layout.slot_variable[layout.slot_start[factor] : layout.slot_start[factor + 1]]
@@ -157,12 +158,16 @@ def _sort_keys(layout: Layout, parts: int, tile_variables: int) -> tuple[Integer
             in_use, shape = in_use | colours_at[variable], (shape * 1021 + layout.states[variable]) % 2**40
             if low < variable * parts // variables < high:
                 groups[factor] = parts * parts
-        while colour < _COLOURS - 1 and in_use >> colour & 1:
+        while colour < _COLOURS and in_use >> colour & 1:
             colour += 1
+        # A hub's factors use up the colours that a mask can hold, and then take ever higher ones.
+        for variable in members if colour == _COLOURS else members[:0]:
+            colour = max(colour, next_spare[variable])
         for variable in members:
-            colours_at[variable] |= 1 << colour
+            colours_at[variable] |= 1 << min(colour, _COLOURS)
+            next_spare[variable] = max(next_spare[variable], colour + 1)
         tiles[factor] = groups[factor] * variables + members.min() // tile_variables
-        kinds[factor] = shape * _COLOURS + colour
+        kinds[factor] = shape * _MAX_COLOUR + colour % _MAX_COLOUR
     return tiles, kinds, groups
 
 

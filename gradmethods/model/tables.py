@@ -5,7 +5,7 @@ shape, a factor to each SIMD lane. With one lane they are plain scalar loops.
 """
 
 import math
-from typing import NamedTuple, TypeAlias, cast
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,9 +20,6 @@ from gradmethods.model.graph import Layout
 
 Steps: TypeAlias = NDArray[np.int32]
 """A row per update: the factor, its first and last variables, and how many rows from here on make a batch."""
-
-
-_FIRST = cast(int, np.int64(0))  # a literal 0 would have its own copy of each helper compiled
 
 
 class Batch(NamedTuple):
@@ -101,22 +98,22 @@ def _scatter(array: Floats, starts: Integers, row: int, count: int, work: Floats
 
 @inline
 def gather_tables(layout: Layout, batch: Batch, flat: Floats, work: Floats, lanes: Width) -> None:
-    _gather(flat, batch.table, _FIRST, table_of(layout, batch.factor[0])[1], work, _FIRST, lanes)
+    _gather(flat, batch.table, 0, table_of(layout, batch.factor[0])[1], work, 0, lanes)
 
 
 @inline
 def scatter_tables(layout: Layout, batch: Batch, flat: Floats, work: Floats, lanes: Width) -> None:
-    _scatter(flat, batch.table, _FIRST, table_of(layout, batch.factor[0])[1], work, _FIRST, lanes)
+    _scatter(flat, batch.table, 0, table_of(layout, batch.factor[0])[1], work, 0, lanes)
 
 
 @inline
 def gather_messages(layout: Layout, batch: Batch, messages: Floats, work: Floats, lanes: Width) -> None:
-    _gather(messages, batch.message, _FIRST, messages_of(layout, batch.factor[0])[1], work, _FIRST, lanes)
+    _gather(messages, batch.message, 0, messages_of(layout, batch.factor[0])[1], work, 0, lanes)
 
 
 @inline
 def scatter_messages(layout: Layout, batch: Batch, messages: Floats, work: Floats, lanes: Width) -> None:
-    _scatter(messages, batch.message, _FIRST, messages_of(layout, batch.factor[0])[1], work, _FIRST, lanes)
+    _scatter(messages, batch.message, 0, messages_of(layout, batch.factor[0])[1], work, 0, lanes)
 
 
 @inline
