@@ -47,9 +47,8 @@ def test_the_tuned_path_matches_the_general_one(states, rho):
 def test_solutions_meet_the_optimality_conditions(inference, seed, strength, zeros):
     graph, rng = gm.random_factor_graph(6, 8, seed=seed), np.random.default_rng(seed)
     is_zero = rng.uniform(size=graph.size) < zeros
-    is_zero[np.append(graph.layout.variable_start[:-1], graph.layout.table_start[:-1])] = (
-        False  # keeps one state possible
-    )
+    first_entries = np.append(graph.layout.variable_start[:-1], graph.layout.table_start[:-1])
+    is_zero[first_entries] = False  # keeps one state possible
     model = gm.Model(graph, np.where(is_zero, -np.inf, gm.random_model(graph, strength, seed).theta))
     assert stationarity_gap(gm.infer(model, inference, 1e-11)) < 1e-8
 

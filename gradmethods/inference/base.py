@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from gradmethods.arrays import Floats, float_vector, frozen, require_tolerance
 from gradmethods.errors import ConvergenceError
 from gradmethods.memo import Memoising
+from gradmethods.model.counting import CountingNumbers
 from gradmethods.model.model import Model
 
 DEFAULT_TOLERANCE = 1e-9
@@ -30,6 +31,11 @@ class Solution(Memoising):
 
     An inference of your own may keep what a warm start needs in `state`.
     """
+
+    rate: float = 1.0
+    """The factor by which the last iterations shrank the error, or 1 where that is not known."""
+    counting: CountingNumbers | None = None
+    """The weights of a Bethe or tree-reweighted entropy."""
 
     def __init__(
         self,

@@ -23,8 +23,6 @@ from gradmethods.model.tables import normalise_logs, slot_entries, table_of
 class MeanFieldSolution(Solution):
     """Each table of its marginals is the product of its variables'. `state` holds their logs."""
 
-    rate = 1.0
-
 
 @dataclass(frozen=True)
 class MeanField:
@@ -41,15 +39,12 @@ class MeanField:
     def solve(self, model: Model, tol: float, start: Solution | None = None) -> MeanFieldSolution:
         graph, unaries = model.graph, pruned_unaries(model)
         theta = finite_tables(model)
-        logs = unaries + np.log(symmetry_breaker(graph)[0])
+        logs, progress = unaries + np.log(symmetry_breaker(graph)[0]), Progress(math.inf)
         if isinstance(start, MeanFieldSolution) and isinstance(start.state, np.ndarray):
             logs = np.where(unaries > -math.inf, np.maximum(start.state, -1e3), -math.inf)
+            progress = Progress(math.inf, start.rate)
         normalise(graph, logs)
-        beliefs, progress, verdict = (
-            exponentials(logs),
-            Progress(math.inf, getattr(start, "rate", None)),
-            Verdict.RUNNING,
-        )
+        beliefs, verdict = exponentials(logs), Verdict.RUNNING
         while verdict is Verdict.RUNNING and progress.iterations < self.max_iterations:
             stop_if_abandoned()
             verdict = progress.record(_sweep(graph.layout, incidence(graph), theta, unaries, logs, beliefs), tol)

@@ -39,6 +39,8 @@ class Run:
 class ReweightedSolution(Solution):
     """A fixed point of message passing. It adds what `BackBP`, `Cholesky` and `Symmlq` build on."""
 
+    counting: CountingNumbers
+
     def __init__(
         self,
         model: Model,
@@ -51,9 +53,7 @@ class ReweightedSolution(Solution):
         super().__init__(
             model, inference, run.marginals, math.nan, error=run.error, iterations=iterations, algorithms=algorithms
         )
-        self.counting = counting
-        self.rate = run.rate
-        """The factor by which the last sweeps shrank the error; 1 where Newton's method finished the job."""
+        self.counting, self.rate = counting, run.rate
         self._messages = run.messages, run.messages_are_logs
 
     def _own(self, marginals: ArrayLike) -> Floats:

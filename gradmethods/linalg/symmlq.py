@@ -66,9 +66,8 @@ def symmlq(
         v = precondition(u)
         beta_before, beta = beta, math.sqrt(max(dot(u, v), 0.0))
         diagonal.append(alpha)
-        pivot = (
-            alpha + ROUNDING_EIGENVALUE - beta_before**2 / (pivot or EPSILON)
-        )  # of the LDLᵀ of T_k, which shows its inertia
+        # The pivots of T_k's LDLᵀ show its inertia.
+        pivot = alpha + ROUNDING_EIGENVALUE - beta_before**2 / (pivot or EPSILON)
         if definite and not pivot > 0:
             break
 

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -25,9 +26,7 @@ ACCEPTED = 3.0
 """A method's error estimate may be this multiple of `tol`. The rest of the slack is for the solution's error."""
 
 _TIGHTEST_INFERENCE = 1e-14
-
-ROUNDING_RESIDUAL = 1e-9
-"""Inference that fails with a smaller residual than this has met rounding, and can be asked for less."""
+_ROUNDING_RESIDUAL = 1e-9  # inference that fails nearer than this has met rounding, and can be asked for less
 
 
 @dataclass(frozen=True)
@@ -142,14 +141,20 @@ class Accuracy:
         return ConvergenceError(f"{method!r} reached a residual of {residual:.1e}: {remedy}", residual)
 
 
+def down_to_rounding(solve: Callable[[float], Solution], tol: float) -> tuple[Solution, float]:
+    """`solve(tol)`, or as near to that as rounding lets the inference come; and the tolerance that it met."""
+    while True:
+        try:
+            return solve(tol), tol
+        except ConvergenceError as error:
+            tol = max(2 * error.residual if error.residual < math.inf else 30 * tol, 3 * tol)
+            if tol > _ROUNDING_RESIDUAL:
+                raise
+
+
 def tighten(solution: Solution, tol: float) -> Solution:
-    """The solution within `tol`, or as near to that as rounding lets its inference come, on the same branch."""
-    try:
-        tighter = solution.tightened(max(tol, _TIGHTEST_INFERENCE))
-    except ConvergenceError as error:
-        if error.residual > ROUNDING_RESIDUAL:
-            raise
-        return tighten(solution, 3 * max(error.residual, tol, _TIGHTEST_INFERENCE))
+    """The solution within `tol`, or within rounding, on the same branch."""
+    tighter, _ = down_to_rounding(solution.tightened, max(tol, _TIGHTEST_INFERENCE))
     nodes = slice(solution.model.graph.node_size)
     moved = np.abs(tighter.marginals[nodes] - solution.marginals[nodes]).max(initial=0.0)
     if moved > max(1e3 * solution.error, 1e-2):

@@ -1,5 +1,6 @@
 """Finite differences of the marginals along a direction in θ. They need nothing but `Solution.resolve`."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from gradmethods.errors import ConvergenceError
 from gradmethods.inference.base import Solution
 from gradmethods.inference.progress import Milestones
 from gradmethods.linalg.vectors import combine, norm
-from gradmethods.methods.base import ROUNDING_RESIDUAL, Work
+from gradmethods.methods.base import Work, down_to_rounding
 
 STENCILS = {
     1: ((1, 1.0), (0, -1.0)),
@@ -34,23 +35,16 @@ class Differences:
     def __init__(self) -> None:
         self.work = Work()
         self.rate = 0.0
-        """The slowest contraction that a run reported: 1 if one reported none."""
+        """The slowest contraction among the runs."""
         self._floor = TIGHTEST
 
     def rerun(self, start: Solution, theta: Floats, tol: float) -> Solution:
         """A solve within `tol`, or as near to that as rounding lets this inference come."""
-        while True:
-            tol = max(tol, self._floor)
-            try:
-                solution = start.resolve(theta, tol)
-                break
-            except ConvergenceError as error:
-                looser = max(2 * error.residual if error.residual < math.inf else 30 * tol, 3 * tol)
-                if looser > ROUNDING_RESIDUAL:
-                    raise
-                self._floor = looser
+        asked = max(tol, self._floor)
+        solution, met = down_to_rounding(functools.partial(start.resolve, theta), asked)
+        self._floor = met if met > asked else self._floor
         self.work += Work(inference_runs=1, sweeps=solution.iterations)
-        self.rate = max(self.rate, getattr(solution, "rate", 1.0))
+        self.rate = max(self.rate, solution.rate)
         return solution
 
     def quotient(self, base: Solution, direction: Floats, step: float, sides: int, tol: float) -> Quotient:

@@ -119,6 +119,6 @@ class Perturbation(GradientMethod):
 
 def _steepness(solution: Solution, direction: Floats) -> float:
     """The largest change in an exponent for a unit step: tables enter a reweighted entropy as θ/ρ."""
-    split, counting = solution.model.graph.node_size, getattr(solution, "counting", None)
+    split, counting = solution.model.graph.node_size, solution.counting
     nodes, tables = (max(part.max(initial=0.0), -part.min(initial=0.0)) for part in np.split(direction, [split]))
     return float(max(nodes, tables / (counting.smallest if counting else 1.0)))

@@ -89,7 +89,7 @@ class RareEntries:
 def _weights(solution: Solution, entries: Integers) -> Floats:
     """How much θ must rise to raise each entry's log-marginal by 1: ρ for a table under a reweighted entropy."""
     graph, weights = solution.model.graph, np.ones(len(entries))
-    if (counting := getattr(solution, "counting", None)) is not None:
+    if (counting := solution.counting) is not None:
         in_table = entries >= graph.node_size
         weights[in_table] = counting.factors[np.searchsorted(graph.layout.table_start, entries[in_table], "right") - 1]
     return weights
