@@ -20,7 +20,8 @@ from gradmethods.model.packing import packing
 def plaquettes():
     index = np.arange(20 * 23).reshape(20, 23)
     corners = np.stack([index[:-1, :-1], index[:-1, 1:], index[1:, :-1], index[1:, 1:]], axis=-1).reshape(-1, 4)
-    return gm.FactorGraph(np.where(index % 2, 2, 3).ravel(), corners)
+    states = np.append(np.where(index % 2, 2, 3), 1)
+    return gm.FactorGraph(states, [*corners.tolist(), (), (5,), (7, index.size, 8)])
 
 
 GRAPHS = {

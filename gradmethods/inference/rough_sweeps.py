@@ -91,6 +91,8 @@ def _sweep(
     zero = simd.fill(np.float32(0), WIDE)
     for batch in range(start, stop):
         _, count, message, _ = shape_of(batches, batch, tuned)
+        if not count:  # a factor with no variables
+            continue
         prefetch_batch(batch, tables, messages, tuned)
         gather_rows(batches, batch, beliefs, own, tuned)
         for at in range(count):

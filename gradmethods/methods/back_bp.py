@@ -60,11 +60,10 @@ class _Run:
         self.verdict = self._detour(adjoint, damping, budget)
         progress = self._progress
         self._sweeps += progress.iterations
-        while self.verdict is Verdict.RUNNING and self._sweeps < self._max_sweeps:
-            self.verdict = progress.record(adjoint.sweep(damping) / unit, accuracy.target(size) / unit)
-            self._sweeps += 1
-            if self.verdict is Verdict.RUNNING and self._sweeps < self._max_sweeps:
-                continue
+        while self._may_sweep:
+            while self._may_sweep:
+                self.verdict = progress.record(adjoint.sweep(damping) / unit, accuracy.target(size) / unit)
+                self._sweeps += 1
             values, size, terms = adjoint.gradient()
             if accuracy.allows(error := progress.error * unit, size):
                 work, algorithm = Work(sweeps=self._sweeps), "damped sweeps" if damping else "sweeps"
@@ -72,6 +71,10 @@ class _Run:
             if self.verdict is Verdict.CONVERGED and size < math.inf:
                 self.verdict = Verdict.RUNNING
         return None
+
+    @property
+    def _may_sweep(self) -> bool:
+        return self.verdict is Verdict.RUNNING and self._sweeps < self._max_sweeps
 
     def _detour(self, adjoint: Adjoint, damping: float, budget: int) -> Verdict:
         """Starts a new count, and sweeps roughly for as long as that gains."""
