@@ -114,6 +114,19 @@ def test_a_rough_sweep_that_overflows_is_discarded(monkeypatch):
     assert np.allclose(gm.infer(model).marginals, expected.marginals, rtol=0, atol=2e-9)
 
 
+def test_a_hub_whose_neighbours_pull_both_ways(monkeypatch):
+    """The product of the first messages underflows at the state that the later ones favour."""
+    grid, spokes = gm.FactorGraph.grid(40, 40, 2), np.arange(41) * 37
+    graph = gm.FactorGraph([2] * 1601, [*grid.scopes, *((spoke, 1600) for spoke in spokes)])
+    field = np.zeros(1601)
+    field[spokes] = np.where(np.arange(41) < 20, 30.0, -30.0)
+    model = ising(graph, np.append(np.full(grid.n_factors, 0.1), np.full(41, 20.0)), field)
+    assert packing(graph)
+    found = gm.infer(model).marginals
+    monkeypatch.setattr(detour, "packing", lambda _: None)
+    assert np.allclose(found, gm.infer(model).marginals, rtol=0, atol=2e-9)
+
+
 @pytest.mark.parametrize("scale", [1e-25, 1e-8, 1e8, 1e25])
 def test_the_size_of_the_loss_does_not_matter(scale):
     solution = gm.infer(model := gm.random_model(GRAPHS["binary"]))

@@ -80,7 +80,8 @@ class PairwiseSweeps:
         if not self._is_cold:
             run_spans(_softmax, self._variables, pruned_unaries(self._model), self._beliefs, lanes)
         self._is_cold = False
-        self._schedule.visit(_absorb, self._rho, self._messages, self._beliefs, lanes)
+        if min(self._schedule.visit(_absorb, self._rho, self._messages, self._beliefs, lanes)) < _MIN_BELIEF:
+            raise OutOfRangeError
         run_spans(_normalise, self._variables, self._beliefs, lanes)
 
     def finish(self) -> tuple[Floats, Floats, bool]:
@@ -136,13 +137,18 @@ def _sweep(
 
 
 @kernel
-def _absorb(start: int, stop: int, steps: Steps, rho: Floats, messages: Floats, beliefs: Floats, lanes: Width) -> None:
-    """Multiply the beliefs by m^ρ."""
+def _absorb(start: int, stop: int, steps: Steps, rho: Floats, messages: Floats, beliefs: Floats, lanes: Width) -> float:
+    """Multiply the beliefs by m^ρ. Returns the smallest product on the way, of the states that are possible."""
+    rarest = simd.fill(1.0, lanes)
     for step in range(np.uint64(start), np.uint64(stop)):
         edge, weight = steps[step, 0], rho[np.uint64(steps[step, 0])]
         for end in range(2):
             node, message = steps[step, 1 + end] * len(lanes), load(messages, (2 * edge + end) * len(lanes), lanes)
-            store(beliefs, node, load(beliefs, node, lanes) * power(message, weight, weight))
+            belief = load(beliefs, node, lanes)
+            store(beliefs, node, belief * power(message, weight, weight))
+            rarest = simd.minimum(rarest, simd.if_above(belief, 0.0, belief, 1.0))
+    result: float = simd.smallest(rarest)
+    return result
 
 
 @kernel

@@ -10,7 +10,7 @@ _NEAR_ROUNDING = 1e-12
 _ROUNDING_PATIENCE = 12
 _EARLY = 8  # iterations before which a known rate counts for more than the one seen
 _TRANSIENT = 1e-4  # until the change is down by this much, a slow mode may hide behind the fast ones
-_MARGIN = 1.4
+_MARGIN = 1.4  # on a predicted change
 _MIN_RATE = 0.3  # a few sweeps can look faster than the iteration is
 
 
