@@ -1,6 +1,6 @@
 """The denoising experiment of Domke (2010): an eight-weight CRF, fitted under each of several losses."""
 
-import time
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -14,6 +14,7 @@ from gradmethods.learning.crf import CRF
 from gradmethods.learning.examples import Weights
 from gradmethods.learning.losses import LOSSES, Surrogate, true_entries
 from gradmethods.methods.registry import make_method
+from gradmethods.study.meters import seconds_less_compilation
 from gradmethods.study.rows import Row
 
 PAPER_LOSSES = ("surrogate", "clique", "univariate", "smooth")
@@ -49,10 +50,10 @@ def fit_models(train: Images, losses: Sequence[str], method: str, tol: float) ->
         crf = CRF(loss, inference=TreeReweighted(0.5), n_labels=2, warm_start=True, **settings)  # type: ignore[arg-type]
         if start := weights.get(_STARTS_FROM.get(loss, "surrogate")):
             crf.weights_, crf.classes_ = start, np.arange(2)
-        started = time.perf_counter()
-        weights[loss] = crf.fit(train.noisy, train.true).weights_
+        seconds = seconds_less_compilation(functools.partial(crf.fit, train.noisy, train.true))
+        weights[loss] = crf.weights_
         if loss in losses:
-            yield loss, crf, time.perf_counter() - started
+            yield loss, crf, seconds
 
 
 def evaluate(crf: CRF, images: Images, losses: Sequence[str]) -> Row:

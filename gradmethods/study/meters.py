@@ -56,6 +56,14 @@ def timed(call: Callable[[], _Result]) -> tuple[_Result, float]:
     return call(), time.perf_counter() - started
 
 
+def seconds_less_compilation(call: Callable[[], object]) -> float:
+    """For a call that is too long to repeat."""
+    compiling: list[float] = []
+    with event.install_timer(COMPILER, compiling.append):
+        _, seconds = timed(call)
+    return seconds - sum(compiling)
+
+
 def _with_memory(call: Callable[[], _Result]) -> Reading[_Result]:
     """Tracing sees NumPy's and Numba's arrays exactly; sampling the resident size sees what C libraries take."""
     buffers.release()
