@@ -60,9 +60,8 @@ def _block_move(is_gather: bool) -> Any:
                 (lane_addresses(context, builder, signature, values, lanes.count), array.dtype, block.count),
                 ([builder.gep(first, [INT64(k * lanes.count)]) for k in range(block.count)], work.dtype, lanes.count),
             ]
-            (sources, source_type, source_count), (targets, target_type, target_count) = (
-                sides if is_gather else sides[::-1]
-            )
+            sources, source_type, source_count = sides[not is_gather]
+            targets, target_type, target_count = sides[is_gather]
             vectors = [codegen.load_vector(builder, each, VectorType(source_type, source_count)) for each in sources]
             vectors = _regroup(builder, [codegen.convert(builder, v, work.dtype) for v in vectors], lanes.count)
             for _ in range(block.count.bit_length() - 1):

@@ -44,8 +44,10 @@ _entry_points: dict[object, Integers] = {}
 def share(function: Any, board: Integers, workers: int, parts: Integers, arguments: tuple[Any, ...]) -> Floats:
     """Run the kernel `function(start, stop, *arguments)` on each part. Gives a row of results for each."""
     known = _entry_points.get(function, _NO_ENTRY_POINTS)
-    while (rows := _launch(known, board, workers, parts, arguments)) is None:
+    if (rows := _launch(known, board, workers, parts, arguments)) is None:
         known = _entry_points[function] = np.vstack([known, _entry_point(function, arguments)])
+        rows = _launch(known, board, workers, parts, arguments)
+    assert rows is not None
     return rows
 
 
@@ -66,6 +68,7 @@ def _hash_of(kinds: Any) -> int:
 def _launch(
     known: Integers, board: Integers, workers: int, parts: Integers, arguments: tuple[Any, ...]
 ) -> Floats | None:
+    """None where no version in `known` takes these arguments."""
     for row in range(len(known)):
         kinds, part_function, saved = _bind(known[row, 1], arguments)
         if known[row, 0] == kinds:
@@ -149,8 +152,8 @@ def _take_parts(board: Integers, worker: int) -> None:
         part = first + turn if first + turn < count else count - 1 - turn
         at = _LINE * (_HEADER + (count - 1 - part if is_backwards else part))
         if not _exchange(board, at + _IS_CLAIMED, 1):
-            span = board[at + _START], board[at + _STOP]
-            board[at + _STATUS] = _call(board, at + _RESULTS, board[_FUNCTION], board[_ARGUMENTS], span[0], span[1])
+            start, stop = board[at + _START], board[at + _STOP]
+            board[at + _STATUS] = _call(board, at + _RESULTS, board[_FUNCTION], board[_ARGUMENTS], start, stop)
 
 
 @kernel

@@ -40,10 +40,8 @@ class Batches(NamedTuple):
 
 class Packing:
     def __init__(self, graph: FactorGraph, firsts: Integers, shapes: FactorGraph, phases: list[Spans]) -> None:
-        layout, packed = (
-            graph.layout,
-            shapes.layout._replace(table_start=offsets_of(np.diff(shapes.layout.table_start))),
-        )
+        layout = graph.layout
+        packed = shapes.layout._replace(table_start=offsets_of(np.diff(shapes.layout.table_start)))
         self._row_start, self._variable_start = offsets_of(whole_blocks(layout.states)), layout.variable_start
         lanes: Sequence[Any] = _fill_lanes(layout, schedule(graph).steps, firsts, packed.slot_start, self._row_start)
         factors, nodes, is_real, table_places, message_places = map(frozen, lanes)
