@@ -10,8 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gradmethods as gm
+from gradmethods.compiled import threads
 from gradmethods.inference.general_sweeps import GeneralSweeps
 from gradmethods.inference.pairwise_sweeps import PairwiseSweeps
+from gradmethods.model import schedule
 from gradmethods.study.oracles import enumerate_model
 
 
@@ -184,6 +186,26 @@ def test_results_do_not_depend_on_the_thread_count(graph_kind):
         with gm.threads(count):
             results.append(solve_and_differentiate(graph_kind))
     assert np.array_equal(*results)
+
+
+@pytest.mark.parametrize("inference", [gm.Bethe(), gm.Bethe(algorithm="newton"), gm.MeanField()], ids=repr)
+def test_every_kernel_can_be_shared_out(inference, monkeypatch, request):
+    graphs = gm.FactorGraph.grid(6, 6, 5), gm.random_factor_graph(30, 40)
+    models = [gm.random_model(graph, 0.3) for graph in graphs]
+
+    def results():
+        for model in pickle.loads(pickle.dumps(models)):  # without the schedules that the graphs remember
+            solution = gm.infer(model, inference)
+            yield [solution.log_partition]
+            yield gm.Cholesky(1e-9).gradient(solution, random_g(model)).values
+
+    whole = np.concatenate(list(results()))
+    monkeypatch.setattr(threads, "_ENTRIES_FOR_TWO_PARTS", 40)
+    monkeypatch.setattr(schedule, "_ENTRIES_PER_ROUND", 4)
+    threads.spans.cache_clear()
+    request.addfinalizer(threads.spans.cache_clear)
+    with gm.threads(3):
+        assert np.allclose(np.concatenate(list(results())), whole, rtol=0, atol=1e-7)
 
 
 def cholesky_norm(solution):
