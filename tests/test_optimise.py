@@ -17,3 +17,15 @@ def test_noise_in_the_values_does_not_end_the_search(seed):
     outcome = minimise(noisy, np.zeros(8), np.eye(8), 1e-4, 200)
     assert outcome.converged
     assert np.abs(curvatures * (outcome.weights - centre)).max() <= 1e-4
+
+
+def test_a_small_gain_does_not_end_the_search():
+    curvatures, centre = np.array([1e3, 1e-3]), np.array([1e-3, 0.5])
+    outcome = minimise(
+        lambda weights: (curvatures @ (weights - centre) ** 2 / 2, curvatures * (weights - centre)),
+        np.zeros(2),
+        np.eye(2),
+        1e-4,
+        200,
+    )
+    assert np.abs(curvatures * (outcome.weights - centre)).max() <= 1e-4

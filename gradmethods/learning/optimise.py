@@ -79,7 +79,7 @@ def minimise(
     options = {
         "maxiter": max_iterations,
         "gtol": math.inf if search.steepest <= tol else 0,
-        "ftol": tol**2,
+        "ftol": 0,  # a small gain may only be the way into a flat valley
         "maxcor": 30,
         "maxls": 12,
     }
