@@ -20,7 +20,7 @@ def test_noise_in_the_values_does_not_end_the_search(seed):
 
 
 def test_a_small_gain_does_not_end_the_search():
-    curvatures, centre = np.array([1e3, 1e-3]), np.array([1e-3, 0.5])
+    curvatures, centre = np.array([1e3, 1e-3]), np.array([3e-6, 0.5])
     outcome = minimise(
         lambda weights: (curvatures @ (weights - centre) ** 2 / 2, curvatures * (weights - centre)),
         np.zeros(2),
