@@ -12,14 +12,19 @@ from gradmethods.compiled.threads import stop_if_abandoned, thread_map
 
 needs_signals = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
+# Every path is run first, since Python ignores an interrupt that lands in one of the compiler's callbacks.
 ENDLESS = """
-import signal
+import contextlib, signal
 import gradmethods as gm
 from gradmethods.compiled.threads import thread_map
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
-model, sweeps = gm.random_grid(150, strength=8.0, couplings="frustrated"), gm.Bethe(algorithm="sweeps")
-gm.infer(gm.random_grid(32), sweeps), gm.infer(gm.random_grid(2), gm.Gibbs())
+model = gm.random_grid(150, strength=8.0, couplings="frustrated")
+for count in (1, 2):
+    for scale in (0.01, 5, 100):  # float32, float64, logs
+        with gm.threads(count), contextlib.suppress(gm.ConvergenceError):
+            gm.infer(gm.Model(model.graph, scale * model.theta), gm.Bethe(max_iterations=20))
+gm.infer(gm.random_grid(2), gm.Gibbs())
 sweeps = gm.Bethe(algorithm="sweeps", max_iterations=10**9)
 print(flush=True)
 with gm.threads(2):
