@@ -14,7 +14,7 @@ from gradmethods.compiled.threads import thread_map
 from gradmethods.errors import InvalidModelError
 from gradmethods.inference.base import Inference, Solution
 from gradmethods.inference.infer import infer
-from gradmethods.linalg.vectors import combine, copy
+from gradmethods.linalg.vectors import copy, scaled
 from gradmethods.methods.auto import Auto
 from gradmethods.methods.base import ACCEPTED, GradientMethod
 from gradmethods.model.graph import FactorGraph
@@ -71,10 +71,11 @@ class Layer:
 
     def _gradient(self, solution: Solution, g: Array) -> Floats:
         if self.outputs is None:
-            return combine(g[0], solution.marginals, 0, np.empty(0))  # d log Z / dθ is the marginals
+            return scaled(g[0], solution.marginals)  # d log Z / dθ is the marginals
         if len(g) < self.graph.size:
             padded = buffers.fill(buffers.empty(self.graph.size), 0.0)
-            padded[: len(g)], g = g, padded
+            padded[: len(g)] = g
+            g = padded
         return self.method.gradient(solution, g).values
 
 

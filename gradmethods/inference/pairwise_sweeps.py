@@ -10,8 +10,8 @@ import numpy as np
 
 from gradmethods.arrays import Floats, Integers, frozen
 from gradmethods.compiled import buffers, simd
-from gradmethods.compiled.jit import kernel
-from gradmethods.compiled.simd import Width, load, store
+from gradmethods.compiled.jit import inline, kernel
+from gradmethods.compiled.simd import Vector, Width, load, store
 from gradmethods.compiled.threads import run_spans, spans
 from gradmethods.compiled.vector_math import contract, exp_range, power, times_table
 from gradmethods.inference.detour import OutOfRangeError
@@ -93,6 +93,12 @@ class PairwiseSweeps:
         return self._values, frozen(self._messages), False
 
 
+@inline
+def _rarer(rarest: Vector, belief: Vector) -> Vector:
+    """The smaller of the two, passing over impossible states."""
+    return simd.minimum(rarest, simd.if_above(belief, 0.0, belief, 1.0))
+
+
 @kernel
 def _sweep(
     start: int,
@@ -130,8 +136,7 @@ def _sweep(
 
         highest = simd.maximum(highest, simd.maximum(ratio_i, ratio_j))
         lowest = simd.minimum(lowest, simd.minimum(ratio_i, ratio_j))
-        rarest = simd.minimum(rarest, simd.if_above(belief_i, 0.0, belief_i, 1.0))
-        rarest = simd.minimum(rarest, simd.if_above(belief_j, 0.0, belief_j, 1.0))
+        rarest = _rarer(_rarer(rarest, belief_i), belief_j)
     change: float = max(simd.largest(highest), 1 / simd.smallest(lowest))
     return math.log(change) / (1 - damping) if simd.smallest(rarest) >= _MIN_BELIEF and zero == 0 else math.inf
 
@@ -146,7 +151,7 @@ def _absorb(start: int, stop: int, steps: Steps, rho: Floats, messages: Floats, 
             node, message = steps[step, 1 + end] * len(lanes), load(messages, (2 * edge + end) * len(lanes), lanes)
             belief = load(beliefs, node, lanes)
             store(beliefs, node, belief * power(message, weight, weight))
-            rarest = simd.minimum(rarest, simd.if_above(belief, 0.0, belief, 1.0))
+            rarest = _rarer(rarest, belief)
     result: float = simd.smallest(rarest)
     return result
 

@@ -1,6 +1,7 @@
 """Threaded passes over long vectors. BLAS is avoided, because its idle threads would spin beside ours."""
 
 import math
+from typing import cast
 
 import numpy as np
 
@@ -26,8 +27,12 @@ def combine(a: float, x: Floats, b: float, y: Floats, out: Floats | None = None)
     return out
 
 
+def scaled(a: float, x: Floats, out: Floats | None = None) -> Floats:
+    return combine(a, x, 0, x[:0], out)
+
+
 def copy(x: Floats, out: Reals) -> None:
-    run_spans(_combine, spans(len(x), len(x)), 1.0, frozen(x), 0.0, frozen(x[:0]), out)
+    scaled(1, x, cast(Floats, out))  # the kernel rounds where `out` is float32
 
 
 @kernel

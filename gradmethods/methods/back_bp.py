@@ -55,9 +55,9 @@ class _Run:
 
     def iterate(self, damping: float) -> Gradient | None:
         """The gradient's norm is not known until the end, so aim by that of the seeds, and go on if it is smaller."""
-        accuracy, unit, budget = self._accuracy, self._unit, self._max_sweeps - self._sweeps
+        accuracy, unit = self._accuracy, self._unit
         adjoint, size = Adjoint(self._solution, self._seeds), unit
-        self.verdict = self._detour(adjoint, damping, budget)
+        self.verdict = self._detour(adjoint, damping)
         progress = self._progress
         self._sweeps += progress.iterations
         while self._may_sweep:
@@ -76,7 +76,7 @@ class _Run:
     def _may_sweep(self) -> bool:
         return self.verdict is Verdict.RUNNING and self._sweeps < self._max_sweeps
 
-    def _detour(self, adjoint: Adjoint, damping: float, budget: int) -> Verdict:
+    def _detour(self, adjoint: Adjoint, damping: float) -> Verdict:
         """Starts a new count, and sweeps roughly for as long as that gains."""
         solution, unit, tol = self._solution, self._unit, self._accuracy.target(self._unit) / self._unit
         new_progress = functools.partial(Progress, 4 * default_patience(solution.model.graph), solution.rate)
@@ -84,7 +84,7 @@ class _Run:
         is_worthwhile = 1 / _ROUGH_RANGE < unit < _ROUGH_RANGE and is_long_enough(self._progress, tol, _ROUGH_NOISE)
         if not (is_worthwhile and (packing := packing_for(solution.model, solution.counting))):
             return Verdict.RUNNING
-        rough = adjoint.rough(packing)
+        rough, budget = adjoint.rough(packing), self._max_sweeps - self._sweeps
         try:
             verdict = take_detour(lambda: rough.sweep(damping) / unit, self._progress, tol, _ROUGH_NOISE, budget)
         except OutOfRangeError:

@@ -9,7 +9,7 @@ from gradmethods.arrays import EPSILON, Floats
 from gradmethods.errors import ConvergenceError
 from gradmethods.inference.base import Solution
 from gradmethods.inference.progress import Milestones
-from gradmethods.linalg.vectors import combine, norm
+from gradmethods.linalg.vectors import combine, norm, scaled
 from gradmethods.methods.base import Work, down_to_rounding
 
 STENCILS = {
@@ -55,9 +55,7 @@ class Differences:
             term = combine(1, high.marginals, -1, low.marginals)
             noise += abs(weight) * math.hypot(high.error, low.error, EPSILON)
             values = (
-                combine(weight / step, term, 0, term[:0], term)
-                if values is None
-                else combine(1, values, weight / step, term, values)
+                scaled(weight / step, term, term) if values is None else combine(1, values, weight / step, term, values)
             )
         assert values is not None
         return Quotient(values, noise * norm(base.marginals) / step)

@@ -34,7 +34,7 @@ class RoughAdjoint:
         self._packing, self._weights = packing, (solution.counting.factors, solution.counting.common)
         self._tables, self._beliefs = packing.pack_tables(solution.marginals), packing.pack_nodes(beliefs)
         self._cavities = packing.pack_messages(slot_seeds if len(slot_seeds) else 0.0)
-        self._seeds = self._cavities[: len(self._cavities) if len(slot_seeds) else 0].copy()
+        self._seeds = self._cavities.copy() if len(slot_seeds) else np.empty(0, np.float32)
 
     def sweep(self, damping: float) -> float:
         """Returns the 2-norm of the undamped changes."""
@@ -47,7 +47,7 @@ class RoughAdjoint:
 
 @inline
 def _masses(batches: Batches, batch: int, tables: Singles, out: Singles, work: Singles, tuned: Width | None) -> None:
-    """The variables' marginals. Summing them from the table is quicker than fetching them."""
+    """The variables' marginals, summed from the table so that they need no packing."""
     _, count, _, table = shape_of(batches, batch, tuned)
     if tuned is not None:
         for at in range(count):

@@ -50,9 +50,9 @@ def _fit_table(frame: pd.DataFrame) -> Table:
 
 def _findings(frame: pd.DataFrame) -> Iterator[str]:
     best, worst = frame.loc[frame.test_error.idxmin()], frame.loc[frame.test_error.idxmax()]
-    highest = f" The highest is {worst.test_error:.4f}, from the {worst.training_loss} loss." * (
-        best.training_loss != worst.training_loss
-    )
+    highest = ""
+    if best.training_loss != worst.training_loss:
+        highest = f" The highest is {worst.test_error:.4f}, from the {worst.training_loss} loss."
     yield (
         f"The lowest test error is {best.test_error:.4f}, from the {best.training_loss} loss.{highest} "
         f"Thresholding alone gives {best.threshold_error:.4f}."
