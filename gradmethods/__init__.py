@@ -36,6 +36,7 @@ from gradmethods.model.generators import (
     random_regular_graph,
 )
 from gradmethods.model.graph import FactorGraph
+from gradmethods.model.kinds import Banded, Dense, Potts, Shared
 from gradmethods.model.model import Model
 
 if TYPE_CHECKING:
@@ -45,9 +46,11 @@ __all__ = [
     "CRF",
     "Auto",
     "BackBP",
+    "Banded",
     "Bethe",
     "Cholesky",
     "ConvergenceError",
+    "Dense",
     "Exact",
     "Example",
     "FactorGraph",
@@ -63,7 +66,9 @@ __all__ = [
     "NotAMaximumError",
     "NotApplicableError",
     "Perturbation",
+    "Potts",
     "SampleCovariance",
+    "Shared",
     "Solution",
     "Symmlq",
     "TreeReweighted",

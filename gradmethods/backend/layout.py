@@ -2,6 +2,8 @@
 
 A *slot* is one variable's place in one factor's scope. The *flat layout* holds each variable's
 states and then each factor's table. A *message vector* has an entry for each slot and state.
+
+On a graph with a `Structure`, every table is empty, and blocks of statistics follow the states.
 """
 
 from typing import Any, NamedTuple
@@ -41,23 +43,30 @@ class Layout(NamedTuple):
             widest_factor=int(np.diff(message_start[slot_start]).max(initial=0)),
         )
 
-    def arrays(self) -> list[Integers]:
-        return [field for field in self if isinstance(field, np.ndarray)]
+
+class Structure(NamedTuple):
+    """Where the statistics lie, on a graph of edges that have no dense tables of their own."""
+
+    block: Integers  # by factor: its band, or the table that it shares
+    block_start: Integers  # by block, into the flat layout
+    radius: int  # of the bands, or 0 where the blocks are shared tables
 
 
 class FlatGraph(Memoising):
     """A layout with its sizes. All that the backend derives from a graph is kept with it."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, structure: Structure | None = None) -> None:
         super().__init__()
         self.layout = layout
+        self.structure = structure
+        self.block_start = structure.block_start if structure else layout.table_start
         self.cardinalities = layout.states
         """The number of states of each variable."""
         self.n_variables = len(layout.states)
         """The number of variables."""
         self.n_factors = len(layout.table_start) - 1
         """The number of factors."""
-        self.size = int(layout.table_start[-1])
+        self.size = int(self.block_start[-1])
         """The length of a vector in the flat layout."""
         self.node_size = int(layout.variable_start[-1])
         """How many entries, at the start of the flat layout, belong to variables."""
@@ -70,8 +79,12 @@ class FlatGraph(Memoising):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        for array in self.layout.arrays():
+        for array in self._arrays():
             array.setflags(write=False)
+
+    def _arrays(self) -> list[Integers]:
+        fields = (*self.layout, *(self.structure or ()))
+        return [field for field in fields if isinstance(field, np.ndarray)]
 
 
 def _common_value(values: Integers) -> int | None:

@@ -18,7 +18,9 @@ from gradmethods.backend.runtime.jit import kernel
 from gradmethods.backend.runtime.rows import get_row, set_row, work_rows
 from gradmethods.backend.runtime.simd import SINGLE, Width, load, store
 from gradmethods.backend.runtime.threads import run_spans, spans
+from gradmethods.backend.structure import block_uses
 from gradmethods.backend.tables import outer, row_count, shape_of
+from gradmethods.backend.vectors import dot
 
 UNWEIGHTED = Weights(frozen(np.ones(1)), 1.0)
 
@@ -26,17 +28,34 @@ _COVARIANCE_COST = 4  # of an entry, over that of copying one: three loops and t
 
 
 def covariance_with(graph: FlatGraph, marginals: Floats, g: Floats) -> tuple[Floats, float]:
-    """μ·(g − E[g]), with the mean taken per variable and per factor, and the 2-norm of μ·g."""
+    """μ·(g − E[g]), with the mean taken in each block, and the 2-norm of μ·g.
+
+    A band keeps its mean, since a constant on the band alone is no constant on the edge.
+    """
     result = buffers.empty(len(g))
     block_starts = [graph.layout.variable_start]
-    if len(g) > graph.node_size:
+    squares = 0.0
+    if len(g) > graph.node_size and graph.structure:
+        squares = _weigh_statistics(graph, marginals, g, result)
+    elif len(g) > graph.node_size:
         block_starts.append(graph.layout.table_start)
     lanes = plan(graph).block_lanes
-    squares = 0.0
     for starts in block_starts:
         parts = spans(len(starts) - 1, _COVARIANCE_COST * (starts[-1] - starts[0]))
         squares += sum(run_spans(_covariance_with, parts, starts, marginals, g, result, lanes))
     return frozen(result), math.sqrt(squares)
+
+
+def _weigh_statistics(graph: FlatGraph, marginals: Floats, g: Floats, result: Floats) -> float:
+    """The statistics' part of `covariance_with`. Returns the sum of the squares of μ·g."""
+    statistics = slice(graph.node_size, None)
+    weighted = marginals[statistics] * g[statistics]
+    result[statistics] = weighted
+    if graph.structure and not graph.structure.radius:
+        starts = graph.block_start - graph.node_size
+        means = np.add.reduceat(weighted, starts[:-1]) / np.maximum(block_uses(graph), 1)
+        result[statistics] -= marginals[statistics] * np.repeat(means, np.diff(starts))
+    return dot(weighted, weighted)
 
 
 def marginalise(graph: FlatGraph, vector: Floats) -> Floats:

@@ -5,8 +5,9 @@ import numpy as np
 from gradmethods.arrays import Floats, Integers, expand_blocks
 from gradmethods.errors import InvalidModelError
 from gradmethods.formats.tokens import Tokens
-from gradmethods.model.graph import FactorGraph, ScopeError
+from gradmethods.model.graph import FactorGraph
 from gradmethods.model.model import Model
+from gradmethods.model.scopes import ScopeError
 
 
 def listed_graph(

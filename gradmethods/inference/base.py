@@ -1,5 +1,6 @@
 """What every kind of inference takes and returns."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
@@ -9,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from gradmethods.arrays import EPSILON, Floats, float_vector, frozen, require_tolerance
 from gradmethods.errors import ConvergenceError, NotApplicableError
+from gradmethods.inference.expansion import dense_model
 from gradmethods.inference.fixed_point import FixedPoint
 from gradmethods.memo import Memoising, cache_of
 from gradmethods.model.conditioning import LARGE, felt_magnitude
@@ -39,6 +41,9 @@ class Inference(Protocol):
 
     It may set the attribute `has_symmetric_jacobian` to True if its marginals are the gradient of
     some function of θ. Otherwise `Perturbation` tests the symmetry for each gradient.
+
+    It is given `model.dense()`, unless it sets the attribute `needs_tables` to False. Then it is
+    given `Shared` and `Banded` factors as they are.
     """
 
     def solve(self, model: Model, tol: float, start: "Solution | None" = None) -> "Solution":
@@ -162,7 +167,7 @@ class Solution(Memoising):
             ConvergenceError: The tolerance cannot be met.
         """
         require_tolerance(tol)
-        return self.inference.solve(Model(self.model.graph, theta), tol, self)
+        return solve(self.inference, Model(self.model.graph, theta), tol, self)
 
     def tightened(self, tol: float) -> "Solution":
         """Bring the solution within a smaller tolerance, without changing this object.
@@ -182,9 +187,23 @@ class Solution(Memoising):
         copies: dict[str, Solution] = cache_of(self, Solution.tightened)
         tightest = copies.get("tightest", self)
         if tightest.error > tol:
-            tightest = self.inference.solve(self.model, tol, tightest)
+            tightest = solve(self.inference, self.model, tol, tightest)
             copies["tightest"] = tightest
         return tightest
+
+    def dense(self) -> "Solution":
+        """Give each factor a table of its own, for the methods that need one.
+
+        Returns:
+            The same solution, of `model.dense()`. With `Dense` factors that is this one.
+
+        Raises:
+            NotApplicableError: The tables would not fit in memory, or the inference cannot give
+                them.
+        """
+        if self.model.graph.structure:
+            raise self._lacks("cannot give a table for each factor: solve model.dense()")
+        return self
 
     def adjoint(self, seeds: Floats) -> "AdjointIteration":
         """Start the inference's updates in reverse mode. `BackBP` is built on this.
@@ -244,6 +263,46 @@ class Solution(Memoising):
 
     def _lacks(self, what: str) -> NotApplicableError:
         return NotApplicableError(f"a solution of {self.inference!r} {what}")
+
+
+class ContractedSolution(Solution):
+    """A solution of `model.dense()`, with its tables summed into the model's own statistics."""
+
+    def __init__(self, model: Model, dense: Solution) -> None:
+        super().__init__(
+            model,
+            dense.inference,
+            model.graph.contract(dense.marginals),
+            log_partition=math.nan,  # the dense solution has it
+            error=dense.error,
+            iterations=dense.iterations,
+            algorithms=dense.algorithms,
+        )
+        self._dense = dense
+        self.rate = dense.rate
+        self.susceptibility = dense.susceptibility
+        self.has_hessian = dense.has_hessian
+        self.has_adjoint = dense.has_adjoint
+
+    @property
+    def log_partition(self) -> float:
+        return self._dense.log_partition
+
+    def dense(self) -> Solution:
+        return self._dense
+
+
+def needs_tables(inference: object) -> bool:
+    """Whether an inference must be given a dense table for each factor."""
+    return bool(getattr(inference, "needs_tables", True))
+
+
+def solve(inference: Inference, model: Model, tol: float, start: Solution | None) -> Solution:
+    """`inference.solve`, on the dense form of the model where the inference needs that."""
+    if not (model.graph.structure and needs_tables(inference)):
+        return inference.solve(model, tol, start)
+    dense = dense_model(model, repr(inference))
+    return ContractedSolution(model, inference.solve(dense, tol, start and start.dense()))
 
 
 def rounding_error(inference: Inference, model: Model, marginals: Floats, tol: float) -> float:

@@ -1,7 +1,7 @@
 """The checked entry point to any inference."""
 
 from gradmethods.arrays import require_tolerance
-from gradmethods.inference.base import DEFAULT_TOLERANCE, Inference, Solution
+from gradmethods.inference.base import DEFAULT_TOLERANCE, Inference, Solution, solve
 from gradmethods.inference.reweighted import Bethe
 from gradmethods.model.model import Model
 
@@ -39,4 +39,4 @@ def infer(
     require_tolerance(tol)
     if start is not None and not start.model.graph.same_structure(model.graph):
         raise ValueError("start is a solution on another graph")
-    return inference.solve(model, tol, start)
+    return solve(inference, model, tol, start)

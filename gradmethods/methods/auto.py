@@ -32,6 +32,8 @@ class Auto(GradientMethod):
         ValueError: `tol` is not between 0 and 1.
     """
 
+    needs_tables = False
+
     def ranking(self, solution: Solution) -> list[GradientMethod]:
         """Choose the methods for a solution, without running any.
 
@@ -59,7 +61,7 @@ class Auto(GradientMethod):
         failures: list[ConvergenceError | NotApplicableError] = []
         for method in self.ranking(solution):
             try:
-                gradient = method.compute(solution, g)
+                gradient = method._compute_any_kind(solution, g)
             except NotAMaximumError:
                 raise  # there is no derivative, whatever a weaker method would say
             except (ConvergenceError, NotApplicableError) as error:

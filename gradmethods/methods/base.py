@@ -4,12 +4,13 @@ import abc
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gradmethods.arrays import TINY, Floats, require_tolerance
+from gradmethods.arrays import TINY, Floats, frozen, require_tolerance
+from gradmethods.backend.structure import contraction_norm
 from gradmethods.backend.vectors import norm
 from gradmethods.errors import ConvergenceError, NotApplicableError
 from gradmethods.inference.base import Solution
@@ -106,6 +107,9 @@ class GradientMethod(abc.ABC):
         ValueError: `tol` is not between 0 and 1.
     """
 
+    needs_tables: ClassVar[bool] = True
+    """Whether `compute` is given `solution.dense()` where the factors are `Shared` or `Banded`."""
+
     tol: float = 1e-6
 
     def __post_init__(self) -> None:
@@ -136,12 +140,12 @@ class GradientMethod(abc.ABC):
             raise TypeError(f"gradient needs the Solution that infer returns, not {given}")
         g, scale = checked(solution, loss_gradient, self.tol)
         solution = self._tight_enough(solution, g)
-        gradient = self.compute(solution, g)
+        gradient = self._compute_any_kind(solution, g)
 
         # Only the result shows how much its terms cancel, which magnifies the solution's error.
         if solution.error * gradient.sensitivity > (SLACK - ACCEPTED) * self.tol:
             solution = tighten(solution, self.tol / gradient.sensitivity)
-            again = self.compute(solution, g)
+            again = self._compute_any_kind(solution, g)
             gradient = dataclasses.replace(again, work=gradient.work + again.work)
 
         if np.shape(gradient.values) != g.shape:
@@ -164,6 +168,31 @@ class GradientMethod(abc.ABC):
             NotApplicableError: The solution does not offer what this method needs.
             ConvergenceError: The tolerance cannot be met.
         """
+
+    def _compute_any_kind(self, solution: Solution, g: Floats) -> Gradient:
+        """`compute`, through the dense form of the solution where the method needs that."""
+        graph = solution.model.graph
+        if not (graph.structure and self.needs_tables):
+            return self.compute(solution, g)
+        dense = solution.dense()
+        dense_g = frozen(graph.expand(g))
+        gradient = self.compute(dense, dense_g)
+        values = graph.contract(gradient.values)
+
+        # The errors in a statistic's entries may add up where the entries themselves cancel.
+        accuracy = Accuracy.of(self.tol, solution, norm(solution.marginals * g))
+        bound = contraction_norm(graph) * norm(gradient.values)
+        gain = max(1.0, accuracy.relative(bound, norm(values)))
+        if not gradient.error_estimate * gain <= ACCEPTED * self.tol:
+            tighter = dataclasses.replace(self, tol=self.tol / gain).compute(dense, dense_g)
+            gradient = dataclasses.replace(tighter, work=gradient.work + tighter.work)
+            values = graph.contract(gradient.values)
+        return dataclasses.replace(
+            gradient,
+            values=values,
+            error_estimate=gradient.error_estimate * gain,
+            sensitivity=gradient.sensitivity * gain,
+        )
 
     def _declined(self, solution: Solution, lacking: str) -> NotApplicableError:
         return NotApplicableError(
@@ -204,7 +233,7 @@ class GradientMethod(abc.ABC):
         pushed = solution.resolve(theta, min(SLACK * solution.error, _LOOSEST_TOLERANCE))
 
         moved = np.abs(pushed.marginals - solution.marginals).max()
-        change = norm(self.compute(pushed, g).values - gradient.values)
+        change = norm(self._compute_any_kind(pushed, g).values - gradient.values)
         accuracy = Accuracy.of(self.tol, solution, norm(solution.marginals * g))
         slope = accuracy.relative(change, norm(gradient.values)) / max(moved, solution.error)
         return float(SOFTENING * slope * solution.error)

@@ -50,7 +50,8 @@ def checked(solution: Solution, loss_gradient: ArrayLike, tol: float) -> tuple[F
     if largest_seed < _UNDERFLOW / tol:  # the gradient itself underflows
         return frozen(np.zeros(len(g))), 1.0
     _require_within_range(solution, g, largest_seed, tol)
-    _require_settled(solution, g * solution.marginals / largest_seed, tol)
+    if not graph.structure:
+        _require_settled(solution, g * solution.marginals / largest_seed, tol)
     scale = 2.0 ** math.floor(math.log2(largest_seed))
     return frozen(g / scale), scale
 

@@ -58,6 +58,8 @@ class Perturbation(GradientMethod):
         ValueError: `tol` is not between 0 and 1, or `sides` is not one of the choices.
     """
 
+    needs_tables = False
+
     sides: int = 2
 
     def __post_init__(self) -> None:

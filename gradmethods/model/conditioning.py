@@ -9,7 +9,10 @@ import math
 import numpy as np
 
 from gradmethods.arrays import EPSILON, Floats, Integers
+from gradmethods.backend.structure import block_uses
 from gradmethods.memo import memoised
+from gradmethods.model.graph import FactorGraph
+from gradmethods.model.kinds import Banded
 from gradmethods.model.model import MAX_LOG_POTENTIAL, Model
 
 LARGE = 500.0
@@ -30,14 +33,17 @@ def levelled(model: Model) -> tuple[Model, float]:
 
 @memoised
 def _levelled(model: Model) -> tuple[Model, float]:
+    graph = model.graph
     starts = _block_starts(model)
     peaks = np.maximum.reduceat(model.theta, starts[:-1])
     peaks[peaks == -math.inf] = 0.0  # inference will name the contradiction
+    if isinstance(graph.factors, Banded):
+        peaks[graph.n_variables :] = 0.0  # a band is measured from the entries beyond it
     theta = model.theta - np.repeat(peaks, np.diff(starts))
     # Two entries within the limit on magnitudes can differ by more than it.
     is_too_deep = (theta > -math.inf) & (theta < -MAX_LOG_POTENTIAL / 10)
     np.maximum(theta, -model.magnitude, out=theta, where=is_too_deep)
-    return Model(model.graph, theta), math.fsum(peaks)
+    return Model(graph, theta), math.fsum(peaks * _uses(graph))
 
 
 def with_hard_masks(model: Model) -> Model:
@@ -45,15 +51,22 @@ def with_hard_masks(model: Model) -> Model:
     if model.magnitude <= UNDERFLOW_DEPTH:
         return model
     starts = _block_starts(model)
+    graph = model.graph
+    uses = _uses(graph)
     depths = -model.theta
+
+    # A block can shift the odds by its own range, and by its entropy. Only a band rises above 0.
+    heights = np.maximum(np.maximum.reduceat(model.theta, starts[:-1]), 0.0)
+    log_states = np.log(graph.cardinalities)
+    entropy = log_states.sum() + log_states[graph.layout.slot_variable].sum()
     reach = 0.0
     while True:
-        ordinary = np.where(depths <= reach + UNDERFLOW_DEPTH, depths, 0.0)
-        # A block can shift the odds by its own depth, and by its entropy.
-        pull = np.maximum.reduceat(ordinary, starts[:-1]) + np.log(np.diff(starts))
-        if pull.sum() <= reach:
+        ordinary = np.where(depths <= reach + UNDERFLOW_DEPTH, np.maximum(depths, 0.0), 0.0)
+        ranges = heights + np.maximum.reduceat(ordinary, starts[:-1])
+        pull = np.sum(ranges * uses) + entropy
+        if pull <= reach:
             break
-        reach = pull.sum()
+        reach = pull
     is_mask = (depths > reach + UNDERFLOW_DEPTH) & (depths < math.inf)
     if not is_mask.any():
         return model
@@ -69,5 +82,10 @@ def felt_magnitude(model: Model, marginals: Floats) -> float:
 
 
 def _block_starts(model: Model) -> Integers:
-    layout = model.graph.layout
-    return np.append(layout.variable_start[:-1], layout.table_start)
+    graph = model.graph
+    return np.append(graph.layout.variable_start[:-1], graph.block_start)
+
+
+def _uses(graph: FactorGraph) -> Integers:
+    """How often each block counts in a configuration's score: a shared table once for each edge."""
+    return np.append(np.ones(graph.n_variables, np.int64), block_uses(graph))

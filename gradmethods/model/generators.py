@@ -6,6 +6,7 @@ import numpy as np
 
 from gradmethods.arrays import Integers, require_choice, require_count, require_non_negative
 from gradmethods.model.graph import FactorGraph
+from gradmethods.model.kinds import Banded
 from gradmethods.model.model import Model
 
 Couplings: TypeAlias = Literal["mixed", "attractive", "frustrated"]
@@ -42,9 +43,13 @@ def random_model(
             raise ValueError(
                 f"{couplings} couplings need a pairwise graph with equal cardinalities"
             )
-        draws = rng.uniform(size=graph.n_factors)
+        draws = rng.uniform(size=len(graph.block_start) - 1)
         weights = strength * (draws if couplings == "attractive" else np.sign(draws - 0.5))
-        graph.factors_view(theta)[:] = weights[:, None, None] * (2 * np.eye(graph.states) - 1)
+        blocks = graph.factors_view(theta)
+        if isinstance(graph.factors, Banded):  # the same distribution, with 0 for unequal states
+            blocks[:] = 2 * weights[:, None] * (np.arange(graph.factors.radius) == 0)
+        else:
+            blocks[:] = weights[:, None, None] * (2 * np.eye(graph.states) - 1)
     return Model(graph, theta)
 
 

@@ -1,50 +1,47 @@
 """The structure of a graphical model, held in a few integer arrays."""
 
-import itertools
 import math
-from collections.abc import Sequence
-from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from gradmethods.arrays import Floats, Integers, frozen, offsets_of, require_count
-from gradmethods.backend.layout import FlatGraph, Layout, measure_tables
-from gradmethods.errors import InvalidModelError
-
-Scopes: TypeAlias = Sequence[Sequence[int]] | NDArray[np.integer[Any]]
-
-MAX_SIZE = 2**28
-"""The most entries that a model may have: 2 GiB for each vector in the flat layout."""
-
-
-class ScopeError(InvalidModelError):
-    """A scope with a bad variable. `slot` is its index among all the scopes' variables."""
-
-    def __init__(self, message: str, slot: int = 0) -> None:
-        super().__init__(message)
-        self.slot = slot
+from gradmethods.arrays import Floats, float_vector, require_count
+from gradmethods.backend.layout import FlatGraph
+from gradmethods.backend.structure import contract, expand
+from gradmethods.memo import memoised
+from gradmethods.model.kinds import Banded, Dense, FactorKind, Shared, checked_kind
+from gradmethods.model.scopes import Scopes, checked_layout, flatten, require_grid_within_limit
 
 
 class FactorGraph(FlatGraph):
     """Discrete variables, and the scopes of the factors that join them.
 
     Vectors over the graph follow the *flat layout*: each variable's states in order, and then each
-    factor's table in C order. The views give such a vector its shape, without a copy.
+    factor's table in C order. With another kind of factor than `Dense`, the kind's statistics take
+    the place of the tables. The views give such a vector its shape, without a copy.
 
     Reuse a graph where you can, because the work that depends on it alone is kept with it.
 
     Args:
         cardinalities: The number of states of each variable.
         scopes: The variables of each factor, as tuples of indices or an (n, arity) integer array.
+        factors: The kind of the factors: `Dense()` by default, or on a pairwise graph `Shared()`,
+            `Banded(radius)` or `Potts()`.
 
     Raises:
         InvalidModelError: A variable has no state, a scope has a variable twice or one that does
-            not exist, or the flat layout would have more than 2²⁸ entries.
+            not exist, the kind does not fit the scopes, or the model would have more than 2²⁸
+            entries.
     """
 
-    def __init__(self, cardinalities: ArrayLike, scopes: Scopes = ()) -> None:
-        super().__init__(_checked_layout(cardinalities, *_flatten(scopes)))
+    factors: FactorKind = Dense()
+    """The kind of the factors."""
+
+    def __init__(
+        self, cardinalities: ArrayLike, scopes: Scopes = (), factors: FactorKind | None = None
+    ) -> None:
+        self.factors = checked_kind(factors)
+        super().__init__(*checked_layout(cardinalities, *flatten(scopes), self.factors))
 
     @classmethod
     def from_flat_scopes(
@@ -64,29 +61,31 @@ class FactorGraph(FlatGraph):
             InvalidModelError: As for the constructor, or the arities do not add up.
         """
         graph = cls.__new__(cls)
-        FlatGraph.__init__(graph, _checked_layout(cardinalities, arities, variables))
+        FlatGraph.__init__(graph, *checked_layout(cardinalities, arities, variables, Dense()))
         return graph
 
     @staticmethod
-    def grid(height: int, width: int, states: int) -> "Grid":
+    def grid(height: int, width: int, states: int, factors: FactorKind | None = None) -> "Grid":
         """Build a 4-connected grid.
 
         Args:
             height: The number of rows.
             width: The number of columns.
             states: The cardinality of every variable.
+            factors: The kind of the edges. The default is `Dense()`.
 
         Returns:
             A graph with the variables row by row. Its horizontal edges come before the vertical.
 
         Raises:
             ValueError: An argument is not a positive integer.
-            InvalidModelError: The flat layout would have more than 2²⁸ entries.
+            InvalidModelError: The model would have more than 2²⁸ entries.
         """
-        return Grid(height, width, states)
+        return Grid(height, width, states, factors)
 
     def __repr__(self) -> str:
-        counts = f"{self.n_variables} variables, {self.n_factors} factors"
+        kind = f"{type(self.factors).__name__} " if self.structure else ""
+        counts = f"{self.n_variables} variables, {self.n_factors} {kind}factors"
         return f"<FactorGraph: {counts}, size {self.size}>"
 
     def same_structure(self, other: "FactorGraph") -> bool:
@@ -96,11 +95,58 @@ class FactorGraph(FlatGraph):
             other: Another graph.
 
         Returns:
-            Whether they have the same cardinalities and the same scopes, in the same order.
+            Whether they have the same cardinalities, the same scopes in the same order, and the
+            same statistics.
         """
         if other is self:
             return True
-        return all(map(np.array_equal, self.layout.arrays(), other.layout.arrays()))
+        if isinstance(self.factors, Banded) != isinstance(other.factors, Banded):
+            return False
+        return all(map(np.array_equal, self._arrays(), other._arrays()))
+
+    def dense(self) -> "FactorGraph":
+        """Give each factor a table of its own.
+
+        Returns:
+            The graph with the same variables and scopes and `Dense` factors. That may be this one.
+
+        Raises:
+            InvalidModelError: It would have more than 2²⁸ entries.
+        """
+        return _dense(self) if self.structure else self
+
+    def expand(self, vector: ArrayLike) -> Floats:
+        """Carry weights over to `dense()`: each entry of a table gets that of its statistic.
+
+        Args:
+            vector: Log-potentials or a loss gradient, in this graph's flat layout.
+
+        Returns:
+            The same in the flat layout of `dense()`. Entries beyond a band are 0.
+
+        Raises:
+            ValueError: `vector` does not have `size` entries.
+        """
+        checked = float_vector(vector, self.size, "vector")
+        return expand(self, self.dense(), checked) if self.structure else checked.copy()
+
+    def contract(self, vector: ArrayLike) -> Floats:
+        """Carry expectations back from `dense()`: each statistic gets the sum of its entries.
+
+        Args:
+            vector: Marginals or a gradient dL/dθ, in the flat layout of `dense()`.
+
+        Returns:
+            The same in this graph's flat layout.
+
+        Raises:
+            ValueError: `vector` does not have `dense().size` entries.
+        """
+        checked = float_vector(vector, self.dense().size, "vector")
+        return contract(self, self.dense(), checked) if self.structure else checked.copy()
+
+    def _with_dense_factors(self) -> "FactorGraph":
+        return FactorGraph(self.cardinalities, self.layout.slot_variable.reshape(-1, 2))
 
     def scope(self, factor: int) -> tuple[int, ...]:
         """Look up the variables of one factor.
@@ -149,16 +195,20 @@ class FactorGraph(FlatGraph):
             factor: The factor's index.
 
         Returns:
-            A view with an axis for each variable of the factor's scope.
+            A view with an axis for each variable of the factor's scope. With `Shared` factors it
+            is the table of the factor's group. With `Banded` ones it is the band.
 
         Raises:
             ValueError: `vector` does not have `size` entries.
             IndexError: There is no such factor.
         """
         factor = range(self.n_factors)[factor]
-        start, stop = self.layout.table_start[factor : factor + 2]
-        shape = self.cardinalities[list(self.scope(factor))]
-        return self._checked(vector)[start:stop].reshape(shape)
+        block = self.structure.block[factor] if self.structure else factor
+        start, stop = self.block_start[block : block + 2]
+        entries = self._checked(vector)[start:stop]
+        if isinstance(self.factors, Banded):
+            return entries
+        return entries.reshape(self.cardinalities[list(self.scope(factor))])
 
     def variables_view(self, vector: Floats) -> Floats:
         """View all the variables' entries of a vector.
@@ -183,16 +233,19 @@ class FactorGraph(FlatGraph):
             vector: A vector in the flat layout.
 
         Returns:
-            A view of shape (factors, states, ..., states).
+            A view of shape (factors, states, ..., states). With `Shared` factors it is (groups,
+            states, states), and with `Banded` ones (factors, radius).
 
         Raises:
             ValueError: The tables differ in shape, or `vector` does not have `size` entries.
         """
+        entries = self._checked(vector)[self.node_size :]
+        if isinstance(self.factors, Banded):
+            return entries.reshape(self.n_factors, self.factors.radius)
         arity = self.arity if self.n_factors else 2  # a grid of one pixel has no edge
         if self.states is None or arity is None:
             raise ValueError("the tables differ in shape: use factor_view for each")
-        shape = (self.n_factors, *[self.states] * arity)
-        return self._checked(vector)[self.node_size :].reshape(shape)
+        return entries.reshape(len(self.block_start) - 1, *[self.states] * arity)
 
     def describe_entry(self, entry: int) -> str:
         """Say what an entry of the flat layout stands for.
@@ -204,11 +257,13 @@ class FactorGraph(FlatGraph):
             Words such as "state 1 of variable 4".
         """
         is_node = entry < self.node_size
-        starts = self.layout.variable_start if is_node else self.layout.table_start
+        starts = self.layout.variable_start if is_node else self.block_start
         owner = int(np.searchsorted(starts, entry, side="right")) - 1
         offset = entry - starts[owner]
         if is_node:
             return f"state {offset} of variable {owner}"
+        if isinstance(self.factors, Shared):
+            return f"entry {offset} of shared table {owner}"
         return f"entry {offset} of factor {owner}, over variables {self.scope(owner)}"
 
     def _checked(self, vector: Floats) -> Floats:
@@ -219,6 +274,11 @@ class FactorGraph(FlatGraph):
         return np.asarray(vector)
 
 
+@memoised
+def _dense(graph: FactorGraph) -> FactorGraph:
+    return graph._with_dense_factors()
+
+
 class Grid(FactorGraph):
     """A 4-connected grid, with views in the shape of an image. `FactorGraph.grid` makes one.
 
@@ -226,19 +286,31 @@ class Grid(FactorGraph):
         height: The number of rows.
         width: The number of columns.
         states: The cardinality of every variable.
+        factors: The kind of the edges. The default is `Dense()`.
     """
 
-    def __init__(self, height: int, width: int, states: int) -> None:
+    def __init__(
+        self, height: int, width: int, states: int, factors: FactorKind | None = None
+    ) -> None:
         require_count("height", height)
         require_count("width", width)
         require_count("states", states)
         self.shape = int(height), int(width), int(states)
         """The height, the width and the number of states."""
-        require_grid_within_limit(*self.shape)
+        require_grid_within_limit(*self.shape, checked_kind(factors))
         index = np.arange(math.prod(self.shape[:2])).reshape(height, width)
         horizontal = np.stack([index[:, :-1], index[:, 1:]], axis=-1).reshape(-1, 2)
         vertical = np.stack([index[:-1], index[1:]], axis=-1).reshape(-1, 2)
-        super().__init__(np.full(index.size, states), np.concatenate([horizontal, vertical]))
+        edges = np.concatenate([horizontal, vertical])
+        super().__init__(np.full(index.size, states), edges, factors)
+
+    def _with_dense_factors(self) -> "Grid":
+        return Grid(*self.shape)
+
+    def _edges_view(self, vector: Floats) -> Floats:
+        if isinstance(self.factors, Shared):
+            raise ValueError("Shared factors have no table for each edge: use factors_view")
+        return self.factors_view(vector)
 
     def pixels_view(self, vector: Floats) -> Floats:
         """View the variables' entries of a vector as an image.
@@ -258,11 +330,15 @@ class Grid(FactorGraph):
             vector: A vector in the flat layout.
 
         Returns:
-            A view of shape (height, width − 1, left state, right state).
+            A view of shape (height, width − 1, left state, right state). With `Banded` factors
+            it is (height, width − 1, radius).
+
+        Raises:
+            ValueError: The factors are `Shared`.
         """
-        height, width, states = self.shape
-        tables = self.factors_view(vector)[: height * (width - 1)]
-        return tables.reshape(height, width - 1, states, states)
+        height, width, _ = self.shape
+        tables = self._edges_view(vector)[: height * (width - 1)]
+        return tables.reshape(height, width - 1, *tables.shape[1:])
 
     def vertical_view(self, vector: Floats) -> Floats:
         """View the tables of the vertical edges.
@@ -271,62 +347,12 @@ class Grid(FactorGraph):
             vector: A vector in the flat layout.
 
         Returns:
-            A view of shape (height − 1, width, upper state, lower state).
+            A view of shape (height − 1, width, upper state, lower state). With `Banded` factors
+            it is (height − 1, width, radius).
+
+        Raises:
+            ValueError: The factors are `Shared`.
         """
-        height, width, states = self.shape
-        tables = self.factors_view(vector)[height * (width - 1) :]
-        return tables.reshape(height - 1, width, states, states)
-
-
-def _checked_layout(cardinalities: ArrayLike, arities: ArrayLike, variables: ArrayLike) -> Layout:
-    states = _integers(cardinalities, "cardinalities")
-    members = _integers(variables, "scopes")
-    lengths = _integers(arities, "arities")
-    if (states < 1).any():
-        bad = int(np.argmax(states < 1))
-        raise InvalidModelError(f"variable {bad} has {states[bad]} states, but needs at least 1")
-    if (lengths < 0).any() or lengths.sum() != len(members):
-        raise InvalidModelError(f"the arities do not add up to the {len(members)} variables listed")
-    slot_start = offsets_of(lengths)
-    table_sizes, bad_slot = measure_tables(states, slot_start, members)
-    if bad_slot >= 0:
-        factor = np.searchsorted(slot_start, bad_slot, side="right") - 1
-        variable = members[bad_slot]
-        exists = 0 <= variable < len(states)
-        fault = " twice" if exists else f", but there are {len(states)} variables"
-        raise ScopeError(f"the scope of factor {factor} has variable {variable}{fault}", bad_slot)
-    _require_within_limit(states.sum(dtype=float) + table_sizes.sum())
-    return Layout.of(states, slot_start, members, table_sizes)
-
-
-def require_grid_within_limit(height: int, width: int, states: int) -> None:
-    edges = 2 * height * width - height - width
-    _require_within_limit(height * width * states + edges * states**2)
-
-
-def _require_within_limit(entries: float) -> None:
-    if entries > MAX_SIZE:
-        raise InvalidModelError(
-            f"the model would have {entries:.3g} entries, over the limit of {MAX_SIZE:,}"
-        )
-
-
-def _integers(values: ArrayLike, name: str) -> Integers:
-    array = np.asarray(values)
-    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        raise InvalidModelError(
-            f"{name} must hold integers, not {array.dtype} of shape {array.shape}"
-        )
-    return frozen(array.astype(np.int64))
-
-
-def _flatten(scopes: Scopes) -> tuple[ArrayLike, ArrayLike]:
-    if isinstance(scopes, np.ndarray) and scopes.ndim == 2:
-        return np.full(len(scopes), scopes.shape[1]), scopes.ravel()
-    try:
-        listed = list(scopes)
-        return list(map(len, listed)), list(itertools.chain.from_iterable(listed))
-    except TypeError:
-        raise InvalidModelError(
-            "scopes must be tuples of variables, or an (n, arity) array"
-        ) from None
+        height, width, _ = self.shape
+        tables = self._edges_view(vector)[height * (width - 1) :]
+        return tables.reshape(height - 1, width, *tables.shape[1:])

@@ -60,6 +60,19 @@ class Model(Memoising):
     def __repr__(self) -> str:
         return f"<Model on {self.graph!r}>"
 
+    def dense(self) -> "Model":
+        """Give each factor a table of its own.
+
+        Returns:
+            The same distribution on `graph.dense()`. With `Dense` factors that is this model.
+
+        Raises:
+            InvalidModelError: It would have more than 2²⁸ entries.
+        """
+        if not self.graph.structure:
+            return self
+        return Model(self.graph.dense(), self.graph.expand(self.theta))
+
     def with_evidence(self, observed: Mapping[int, int]) -> "Model":
         """Condition on observed variables.
 

@@ -16,7 +16,8 @@ from gradmethods.arrays import (
 from gradmethods.inference.gibbs import Gibbs
 from gradmethods.inference.registry import make_inference
 from gradmethods.methods.registry import make_method, source_file
-from gradmethods.model.graph import require_grid_within_limit
+from gradmethods.model.kinds import Dense
+from gradmethods.model.scopes import require_grid_within_limit
 from gradmethods.specs import look_up
 from gradmethods.study.cases import FAMILIES, LOSS_NAMES
 from gradmethods.study.config import NO_EVIDENCE, Config
@@ -90,7 +91,7 @@ def _is_path(key: str, value: str) -> bool:
 
 def _check_together(config: Config) -> None:
     """The checks that involve more than one option."""
-    require_grid_within_limit(max(config.sizes), max(config.sizes), max(config.states))
+    require_grid_within_limit(max(config.sizes), max(config.sizes), max(config.states), Dense())
     if config.evidence not in (None, NO_EVIDENCE) and len(config.models) != 1:
         raise ValueError("an evidence file goes with exactly one model")
     over_the_limit = itertools.islice(config.attempts(), MAX_ATTEMPTS, None)
