@@ -1,4 +1,4 @@
-"""Inference under the Bethe and tree-reweighted entropies."""
+"""Inference under the Bethe entropy, the tree-reweighted one, or any counting numbers."""
 
 import abc
 import contextlib
@@ -10,13 +10,18 @@ from typing import ClassVar, Literal, TypeAlias, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gradmethods.arrays import float_vector, frozen, require_choice, require_count
+from gradmethods.arrays import Floats, float_vector, frozen, require_choice, require_count
 from gradmethods.errors import InvalidModelError
 from gradmethods.inference.base import Solution, rounding_error
 from gradmethods.inference.escalation import Escalation
 from gradmethods.inference.reweighted_solution import ReweightedSolution
 from gradmethods.model.conditioning import levelled, with_hard_masks
-from gradmethods.model.counting import CountingNumbers, spanning_forest_counting, uniform_counting
+from gradmethods.model.counting import (
+    CountingNumbers,
+    any_counting,
+    spanning_forest_counting,
+    uniform_counting,
+)
 from gradmethods.model.graph import FactorGraph
 from gradmethods.model.model import Model
 
@@ -53,7 +58,8 @@ class _Reweighted(abc.ABC):
             graph: The graph to weigh.
 
         Returns:
-            Its counting numbers: `factors` has ρ_α for each factor, and `variables` has c_i.
+            Its counting numbers: `factors` has c_α for each factor, `variables` has c_i, and
+            `totals` has c_i + Σ c_α over the factors of each variable.
         """
 
     def solve(self, model: Model, tol: float, start: Solution | None = None) -> ReweightedSolution:
@@ -136,11 +142,10 @@ class TreeReweighted(_Reweighted):
         super().__post_init__()
         if self.rho is None:
             return
-        weights = float_vector(np.ravel(self.rho), np.size(self.rho), "rho")
-        if not ((weights > 0) & (weights <= 1)).all():
+        weights = _number_or_vector(self.rho, "rho")
+        if not np.all((weights > 0) & (weights <= 1)):
             raise ValueError(f"rho must be above 0 and at most 1, not {self.rho!r}")
-        checked = frozen(weights.copy()) if np.ndim(self.rho) else float(weights[0])
-        object.__setattr__(self, "rho", checked)
+        object.__setattr__(self, "rho", weights)
 
     def counting(self, graph: FactorGraph) -> CountingNumbers:
         if self.rho is None:
@@ -148,3 +153,59 @@ class TreeReweighted(_Reweighted):
         if isinstance(self.rho, float):
             return uniform_counting(graph, self.rho)
         return CountingNumbers(graph, float_vector(self.rho, graph.n_factors, "rho"))
+
+
+@dataclass(frozen=True, repr=False)
+class Counting(_Reweighted):
+    """Message passing under the entropy Σ c_α H(μ_α) + Σ c_i H(μ_i), for any counting numbers.
+
+    Each variable needs c_i + Σ c_α > 0, summed over its factors. `Bethe` and `TreeReweighted` make
+    that sum 1. If no c_i is negative, the entropy is concave and there is one maximum.
+
+    Args:
+        factors: c_α, above 0: one number for all factors, or one for each.
+        variables: c_i: one number for all variables, or one for each.
+        algorithm: As for `Bethe`.
+        damping: As for `Bethe`.
+        max_iterations: As for `Bethe`.
+
+    Raises:
+        ValueError: An option is out of its range. The sums and the lengths depend on the graph,
+            so `infer` raises this for them.
+    """
+
+    factors: float | ArrayLike
+    variables: float | ArrayLike
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        factors = _number_or_vector(self.factors, "factors")
+        variables = _number_or_vector(self.variables, "variables")
+        is_positive = np.isfinite(factors) & (factors > 0)
+        _require_each("factor", factors, is_positive, "a finite c_α > 0")
+        _require_each("variable", variables, np.isfinite(variables), "a finite c_i")
+        object.__setattr__(self, "factors", factors)
+        object.__setattr__(self, "variables", variables)
+
+    def counting(self, graph: FactorGraph) -> CountingNumbers:
+        factors = _one_for_each(self.factors, graph.n_factors, "factors")
+        variables = _one_for_each(self.variables, graph.n_variables, "variables")
+        return any_counting(graph, factors, variables)
+
+
+def _number_or_vector(values: ArrayLike, name: str) -> float | Floats:
+    """A float, or a flat copy that nobody can change."""
+    vector = float_vector(np.ravel(values), np.size(values), name)
+    return frozen(vector.copy()) if np.ndim(values) else float(vector[0])
+
+
+def _one_for_each(values: ArrayLike, size: int, name: str) -> float | Floats:
+    return values if isinstance(values, float) else float_vector(values, size, name)
+
+
+def _require_each(kind: str, values: float | Floats, is_valid: ArrayLike, need: str) -> None:
+    if np.all(is_valid):
+        return
+    first = int(np.argmin(is_valid))
+    culprit = f"{kind} {first}" if np.ndim(values) else f"every {kind}"
+    raise ValueError(f"each {kind} needs {need}, but {culprit} has {np.ravel(values)[first]:g}")
