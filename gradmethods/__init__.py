@@ -19,7 +19,7 @@ from gradmethods.inference.exact import Exact
 from gradmethods.inference.gibbs import Gibbs
 from gradmethods.inference.infer import infer
 from gradmethods.inference.mean_field import MeanField
-from gradmethods.inference.reweighted import Bethe, TreeReweighted
+from gradmethods.inference.reweighted import Bethe, Counting, TreeReweighted
 from gradmethods.learning import losses
 from gradmethods.learning.examples import Example
 from gradmethods.methods.auto import Auto
@@ -50,6 +50,7 @@ __all__ = [
     "Bethe",
     "Cholesky",
     "ConvergenceError",
+    "Counting",
     "Dense",
     "Exact",
     "Example",
