@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from gradmethods.arrays import Booleans, Floats, Integers
+from gradmethods.backend.kinds.protocol import EdgeMarginals
 from gradmethods.backend.layout import (
     FlatGraph,
     Incidence,
@@ -12,13 +13,14 @@ from gradmethods.backend.layout import (
     incidence,
     slot_entries,
     slots_of,
-    table_of,
 )
 from gradmethods.backend.log_sums import NEGLIGIBLE
 from gradmethods.backend.runtime.jit import inline, kernel
+from gradmethods.backend.runtime.rows import view
 from gradmethods.backend.runtime.simd import SINGLE
 from gradmethods.backend.runtime.threads import run_spans, spans
-from gradmethods.backend.tables import outer, shape_of
+from gradmethods.backend.statistics import write_table
+from gradmethods.backend.tables import outer, shape_of, table_size
 
 _RANKING_COST = 4  # of an entry, over that of copying one
 
@@ -37,6 +39,7 @@ def any_load_reaches(
     suspects: Integers,
     rho: Floats,
     marginals: Floats,
+    edges: EdgeMarginals | None,
     is_tied: Booleans,
     least_locked: float,
 ) -> bool:
@@ -45,9 +48,9 @@ def any_load_reaches(
     The sum is over the factors that join two tied variables, and those whose correlation σ_α is at
     least `least_locked`.
     """
-    parts = spans(len(suspects), len(suspects) * graph.size // graph.n_variables)
+    parts = spans(len(suspects), len(suspects) * graph.sweep_size // graph.n_variables)
     structure = graph.layout, incidence(graph)
-    values = rho, marginals, is_tied, least_locked, limit
+    values = rho, marginals, edges, is_tied, least_locked, limit
     return any(run_spans(_any_load_reaches, parts, suspects, *structure, *values))
 
 
@@ -67,8 +70,19 @@ def _find_ties(
 
 
 @inline
+def _table_marginals(
+    layout: Layout, factor: int, marginals: Floats, edges: EdgeMarginals | None, room: Floats
+) -> Floats:
+    size = table_size(shape_of(layout, factor))
+    if edges is not None:
+        write_table(layout, factor, edges, room)
+        return view(room, 0, size)
+    return view(marginals, layout.table_start[factor], size)
+
+
+@inline
 def _correlation(
-    layout: Layout, factor: int, marginals: Floats, inverses: Floats, table: Floats
+    layout: Layout, factor: int, marginals: Floats, joint: Floats, inverses: Floats, table: Floats
 ) -> float:
     """An upper bound on σ_α, from the ratios r = μ_α / Π μ_i.
 
@@ -84,7 +98,7 @@ def _correlation(
             inverses[message - shape[0] + a] = 1 / mass if mass > NEGLIGIBLE else 0.0
     outer(shape, arity, inverses, table, False, SINGLE)
 
-    start, size = table_of(layout, factor)
+    size = len(joint)
     _, node, rows = slot_entries(layout, layout.slot_start[factor])
     mean_ratio = 0.0
     overlap = 0.0
@@ -92,8 +106,8 @@ def _correlation(
         least_ratio = 1.0
         for entry in range(row * size // rows, (row + 1) * size // rows):
             if 0 < table[entry] < math.inf:
-                ratio = marginals[start + entry] * table[entry]
-                mean_ratio += marginals[start + entry] * ratio
+                ratio = joint[entry] * table[entry]
+                mean_ratio += joint[entry] * ratio
                 least_ratio = min(least_ratio, ratio)
         overlap += marginals[node + row] * least_ratio
     by_chi_squared = math.sqrt(2 * (arity - 1) / arity * max(mean_ratio - 1, 0.0))
@@ -126,13 +140,16 @@ def _any_load_reaches(
     incident: Incidence,
     rho: Floats,
     marginals: Floats,
+    edges: EdgeMarginals | None,
     is_tied: Booleans,
     least_locked: float,
     limit: float,
 ) -> float:
     """1 for yes and 0 for no, since a shared kernel returns floats."""
     inverses = np.empty(layout.widest_factor)
-    table = np.empty(layout.largest_table)
+    largest = layout.largest_table if edges is None else layout.widest_factor**2 // 4
+    table = np.empty(largest)
+    room = np.empty(largest)
     may_lock = least_locked < math.inf
     for variable in suspects[start:stop]:
         # Start from the most that the load could be, and read tables only while it stays that high.
@@ -147,7 +164,8 @@ def _any_load_reaches(
             joins_ties = _joins_ties(layout, factor, variable, is_tied)
             if load >= limit and (may_lock or joins_ties):
                 load -= _most_load(layout, factor, rho)
-                correlation = _correlation(layout, factor, marginals, inverses, table)
+                joint = _table_marginals(layout, factor, marginals, edges, room)
+                correlation = _correlation(layout, factor, marginals, joint, inverses, table)
                 if joins_ties or correlation >= least_locked:
                     load += rho[factor] * correlation / (1 + correlation)
         if load >= limit:

@@ -53,7 +53,11 @@ class Structure(NamedTuple):
 
 
 class FlatGraph(Memoising):
-    """A layout with its sizes. All that the backend derives from a graph is kept with it."""
+    """A layout with its sizes. All that the backend derives from a graph is kept with it.
+
+    `block_start` has the starts of the blocks that follow the variables: tables, or statistics.
+    `sweep_size` is the work of a pass over the factors, in entries.
+    """
 
     def __init__(self, layout: Layout, structure: Structure | None = None) -> None:
         super().__init__()
@@ -72,6 +76,7 @@ class FlatGraph(Memoising):
         """How many entries, at the start of the flat layout, belong to variables."""
         self.message_size = int(layout.message_start[-1])
         """The length of a vector that has an entry for each factor, variable and state."""
+        self.sweep_size = self.size + (2 * self.message_size if structure else 0)
         self.states = _common_value(layout.states)
         """The cardinality that all variables share, or None."""
         self.arity = _common_value(np.diff(layout.slot_start))

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradmethods.arrays import Floats, Integers, frozen
 from gradmethods.backend.batches.protocol import Batches, Weights
-from gradmethods.backend.kinds.protocol import Tables
+from gradmethods.backend.kinds.protocol import EdgeMarginals, Tables
 from gradmethods.backend.layout import FlatGraph, Layout
 from gradmethods.backend.plan import plan
 from gradmethods.backend.runtime import buffers, simd
@@ -60,9 +60,12 @@ def _weigh_statistics(graph: FlatGraph, marginals: Floats, g: Floats, result: Fl
 
 def marginalise(graph: FlatGraph, vector: Floats) -> Floats:
     """Each table of `vector` summed onto each of its slots."""
+    return sum_tables_onto_slots(graph, plan(graph).tables(frozen(vector)))
+
+
+def sum_tables_onto_slots(graph: FlatGraph, tables: Tables | EdgeMarginals) -> Floats:
     slots = buffers.empty(graph.message_size)
-    chosen = plan(graph)
-    chosen.passes.independent.run(_marginalise, chosen.tables(frozen(vector)), slots)
+    plan(graph).passes.independent.run(_marginalise, tables, slots)
     return slots
 
 

@@ -1,16 +1,19 @@
 """Copies vectors into the float32 layout of `PackedBatches`, and messages back out of it."""
 
 from collections.abc import Callable
+from typing import Any, cast
 
 import numpy as np
 
 from gradmethods.arrays import Floats, Indices, Integers, Reals, Singles, frozen, offsets_of
-from gradmethods.backend.batches.gathered import gathered_batches
-from gradmethods.backend.batches.packed import PackedBatches, PackedEdges
+from gradmethods.backend.batches.gathered import gathered_batches, scratch_rows
+from gradmethods.backend.batches.packed import PackedBareEdges, PackedBatches, PackedEdges
 from gradmethods.backend.batches.protocol import Pass
 from gradmethods.backend.kinds.dense import DenseTables, PackedSquareTables
+from gradmethods.backend.kinds.factored import FactoredMarginals
 from gradmethods.backend.kinds.protocol import Tables
-from gradmethods.backend.layout import Layout, variable_rows
+from gradmethods.backend.kinds.structured import AnyTables, in_single
+from gradmethods.backend.layout import Layout, Structure, variable_rows
 from gradmethods.backend.runtime import buffers, simd
 from gradmethods.backend.runtime.jit import kernel
 from gradmethods.backend.runtime.rows import get_row
@@ -21,27 +24,34 @@ from gradmethods.backend.schedule import FACTOR, MAX_BATCH, Schedule, in_batches
 
 _LANES = simd.width(MAX_BATCH)
 _MOST_PADDING = 7  # entries, after a variable's last state
+_MOST_UNROLLED_STATES = 8  # without dense tables, loops over more run as fast as they are
 
 
 class Packing:
     """`edge_states` is the cardinality of a pairwise graph that has one, as a width."""
 
     def __init__(
-        self, layout: Layout, order: Schedule, first_step: Integers, edge_states: Width | None
+        self,
+        layout: Layout,
+        structure: Structure | None,
+        order: Schedule,
+        first_step: Integers,
+        edge_states: Width | None,
     ) -> None:
         distinct, by_variable = np.unique(layout.states, return_inverse=True)
         padded_states = np.array([padded_count(states) for states in distinct])[by_variable]
         self._variable_start = layout.variable_start
         self._padded_start = offsets_of(padded_states)
         padded = layout._replace(variable_start=self._padded_start)
-        places = gathered_batches(padded, order.steps[:, FACTOR], first_step, _LANES)
+        places = gathered_batches(padded, structure, order.steps[:, FACTOR], first_step, _LANES)
 
         self._batches: PackedBatches
         self._kind: Callable[[Reals], Tables]
-        if edge_states:
+        if edge_states and not (structure and len(edge_states) > _MOST_UNROLLED_STATES):
             room = simd.width(len(edge_states) + padded_count(len(edge_states)))
-            places = places._replace(slot_room=room, scratch_room=SINGLE, states=edge_states)
-            self._batches = PackedEdges(*places)
+            scratch = simd.width(scratch_rows(layout, structure)) if structure else SINGLE
+            places = places._replace(slot_room=room, scratch_room=scratch, states=edge_states)
+            self._batches = PackedBareEdges(*places) if structure else PackedEdges(*places)
             self._kind = PackedSquareTables
         else:
             places = places._replace(slot_room=layout.widest_factor + _MOST_PADDING)
@@ -49,13 +59,22 @@ class Packing:
             self._kind = DenseTables
         self._node_lanes = edge_states or SINGLE
         self._slot_row = frozen(places.slot_row[places.first_slot])
-        self._batch_spans = spans(len(first_step) - 1, layout.table_start[-1])
+        self._batch_spans = spans(
+            len(first_step) - 1, layout.table_start[-1] + layout.message_start[-1]
+        )
         self._variable_spans = spans(len(layout.states), 2 * layout.variable_start[-1])
         self.sweep = Pass(self._batches, in_batches(order.covering_phases, first_step))
         """Over each factor once."""
 
-    def pack_tables(self, flat: Floats) -> Tables:
-        return self._kind(self._pack(flat, self._batches.table_row, self._batches.table_places))
+    def pack_tables(self, tables: Any) -> Any:
+        """The float32 form of `Tables`, `StructuredTables` or `FactoredMarginals`."""
+        if isinstance(tables, FactoredMarginals):
+            cavities = self.pack_slots(cast(Floats, tables.values))
+            return FactoredMarginals(cavities, in_single(tables.tables))
+        if isinstance(tables, AnyTables):
+            return in_single(tables)
+        places = self._batches.table_places
+        return self._kind(self._pack(tables.values, self._batches.table_row, places))
 
     def pack_slots(self, messages: Floats) -> Singles:
         return self._pack(messages, self._slot_row, self._batches.slot_places)

@@ -48,22 +48,25 @@ class Plan:
         self._layout = graph.layout
         self._schedule = schedule(graph)
         self._n_factors = graph.n_factors
-        self._size = graph.size
+        self._structure = graph.structure
+        self._size = graph.sweep_size
         self._node_size = graph.node_size
 
-        self.state_lanes: Width | None = None
-        """On a pairwise graph with one cardinality, the width that holds a variable's states."""
-        self.tables: Callable[[Reals], Tables]
-        """Makes the tables that `passes` can contract, from a vector in the flat layout."""
+        self._edge_states: Width | None = None
         if graph.arity == 2 and graph.states and 2 <= graph.states <= _MAX_STATE_LANES:
-            self.state_lanes = simd.width(graph.states)
+            self._edge_states = simd.width(graph.states)
+        self.block_lanes = self._edge_states or SINGLE
+        """A width that divides the size of every variable and every dense table."""
+        self.state_lanes = None if graph.structure else self._edge_states
+        """On dense edges with one cardinality, the width that holds a variable's states."""
+        self.tables: Callable[[Reals], Tables]
+        """Makes the dense tables that `passes` can contract, from a vector in the flat layout."""
+        if self.state_lanes:
             self.tables = SquareTables
             self.passes = self._edge_passes(self.state_lanes)
         else:
             self.tables = DenseTables
             self.passes = self.gathered_passes
-        self.block_lanes = self.state_lanes or SINGLE
-        """A width that divides the size of every variable and every table."""
 
     def _edge_passes(self, lanes: Width) -> Passes:
         scheduled = EdgeBatches(self._schedule.steps, self._node_size, lanes)
@@ -79,8 +82,8 @@ class Plan:
         )
 
     @functools.cached_property
-    def gathered_passes(self) -> Passes:
-        """With a factor in each lane, for `DenseTables`. They suit any graph."""
+    def gathered_batches(self) -> GatheredBatches:
+        """With a factor in each lane. They suit any graph, and any kind of factor."""
         order = self._schedule
         phases = order.phases + order.covering_phases
         lanes = STREAM
@@ -89,36 +92,48 @@ class Plan:
         if is_thin or self._layout.largest_table > _MAX_GATHERED_TABLE:
             lanes = SINGLE
             first_step = order.batch_starts(phases, len(lanes))
-        batches = gathered_batches(self._layout, order.steps[:, FACTOR], first_step, lanes)
-        covering_batches = int(np.searchsorted(first_step, self._n_factors))
+        factors = order.steps[:, FACTOR]
+        return gathered_batches(self._layout, self._structure, factors, first_step, lanes)
+
+    @functools.cached_property
+    def covering_batches(self) -> int:
+        """So many of the gathered batches hold each factor once."""
+        return int(np.searchsorted(self.gathered_batches.first_step, self._n_factors))
+
+    @functools.cached_property
+    def gathered_passes(self) -> Passes:
+        order = self._schedule
+        batches = self.gathered_batches
         return Passes(
-            sweep=Pass(batches, in_batches(order.phases, first_step)),
-            scatter=Pass(batches, in_batches(order.covering_phases, first_step)),
-            independent=Pass(batches, [spans(covering_batches, self._size)]),
+            sweep=Pass(batches, in_batches(order.phases, batches.first_step)),
+            scatter=Pass(batches, in_batches(order.covering_phases, batches.first_step)),
+            independent=Pass(batches, [spans(self.covering_batches, self._size)]),
         )
 
     @functools.cached_property
     def single_factors(self) -> GatheredBatches:
         """Batch f is factor f, for kernels that choose their own order."""
         factors = np.arange(self._n_factors + 1)
-        return gathered_batches(self._layout, factors, factors, SINGLE)
+        return gathered_batches(self._layout, self._structure, factors, factors, SINGLE)
 
     @functools.cached_property
     def packing(self) -> Packing | None:
         """For sweeps in float32. None on a graph that is small, mostly a forest, or too tangled."""
+        layout = self._layout
         order = self._schedule
         branch_factors = len(order.steps) - self._n_factors  # a sweep has each of them twice
         core_factors = self._n_factors - branch_factors
         if core_factors < max(_MIN_PACKED_FACTORS, branch_factors):
             return None
-        if self._layout.largest_table > _MAX_PACKED_TABLE:
+        if layout.largest_table > _MAX_PACKED_TABLE:
             return None
+
         first_step = order.batch_starts(order.covering_phases, MAX_BATCH)
-        table_sizes = np.diff(self._layout.table_start)
-        packed_entries = MAX_BATCH * table_sizes[order.steps[first_step[:-1], FACTOR]].sum()
-        if packed_entries > _MAX_PACKED_GROWTH * table_sizes.sum():
+        sizes = np.diff(layout.message_start[::2] if self._structure else layout.table_start)
+        packed_entries = MAX_BATCH * sizes[order.steps[first_step[:-1], FACTOR]].sum()
+        if packed_entries > _MAX_PACKED_GROWTH * sizes.sum():
             return None
-        return Packing(self._layout, order, first_step, self.state_lanes)
+        return Packing(layout, self._structure, order, first_step, self._edge_states)
 
 
 @memoised

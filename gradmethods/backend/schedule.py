@@ -83,8 +83,8 @@ def in_batches(phases: list[Spans], first_step: Integers) -> list[Spans]:
 @memoised
 def schedule(graph: FlatGraph) -> Schedule:
     levels, core_degrees = peel_branches(graph.layout)
-    parts = part_count(graph.size)
-    tile_variables = _TILE_ENTRIES * graph.n_variables // (graph.size + 1)
+    parts = part_count(graph.sweep_size)
+    tile_variables = _TILE_ENTRIES * graph.n_variables // (graph.sweep_size + 1)
     tile_variables = max(tile_variables, _MIN_TILE_VARIABLES)
     groups, tiles, classes = sort_keys(graph.layout, parts, tile_variables)
 
@@ -97,7 +97,7 @@ def schedule(graph: FlatGraph) -> Schedule:
     group_sizes = np.bincount(groups[core], minlength=parts * parts + 1)
     group_starts = offsets_of(group_sizes, len(branches)).tolist()
     rounds = [group_starts[first : first + parts + 1] for first in range(0, parts * parts, parts)]
-    entries_per_step = (graph.size + 1) / (graph.n_factors + 1)
+    entries_per_step = (graph.sweep_size + 1) / (graph.n_factors + 1)
     return Schedule(
         steps=frozen(_list_steps(graph.layout, order)),
         phases=_phases(rounds, len(order), entries_per_step),

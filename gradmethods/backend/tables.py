@@ -49,6 +49,15 @@ def table_size(shape: Shape) -> int:
 
 
 @inline
+def inner(left: Reals, right: Reals, rows: int, lanes: Width) -> Vector:
+    """The sum of the products of their first rows."""
+    total = fill_like(left, 0.0, lanes)
+    for row in range(rows):
+        total += get_row(left, row, lanes) * get_row(right, row, lanes)
+    return total
+
+
+@inline
 def outer(shape: Shape, count: int, slots: Reals, table: Reals, is_sum: bool, lanes: Width) -> int:
     """Set `table` to the outer product, or sum, of the first `count` slots. Returns its size."""
     set_row(table, 0, simd.fill(0.0 if is_sum else 1.0, lanes), lanes)

@@ -25,7 +25,9 @@ class AdjointIteration(Iteration):
         self.scale = 1 / self.unit
         marginals = frozen(point.marginals)
         is_consistent = not point.is_in_logs  # only sweeps on probabilities wait for every state
-        self._adjoint = Adjoint(model.graph, marginals, counting.weights, seeds, is_consistent)
+        self._adjoint = Adjoint(
+            model.graph, marginals, point.edges, counting.weights, seeds, is_consistent
+        )
         seeds_fit = 1 / _SINGLE_RANGE < self.unit < _SINGLE_RANGE
         self._fits_in_single = seeds_fit and fits_in_single(model, counting)
 

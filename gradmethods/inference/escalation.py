@@ -14,7 +14,9 @@ from gradmethods.errors import ConvergenceError, NotApplicableError
 from gradmethods.inference.base import shortfall
 from gradmethods.inference.confirmation import NEAR_EXACT, UnconfirmedError, confirm
 from gradmethods.inference.driver import RESCUE_DAMPING, default_patience, with_damping_rescue
+from gradmethods.inference.expansion import dense_model
 from gradmethods.inference.fixed_point import FixedPoint, Stage
+from gradmethods.inference.messages import edge_marginals
 from gradmethods.inference.progress import Verdict
 from gradmethods.inference.slow_modes import may_have_saddles, may_hide_slow_mode
 from gradmethods.inference.sweeps import Outcome, pass_messages
@@ -60,6 +62,22 @@ class Escalation:
 
     def solve(self, start: FixedPoint | None) -> FixedPoint:
         """From the messages of `start`, which solves a nearby model, or from cold."""
+        point = self._escalate(start)
+        if point.stage is Stage.NEWTON and self.model.graph.structure:
+            return self._contracted(point)
+        return point
+
+    @functools.cached_property
+    def _dense_model(self) -> Model:
+        return dense_model(self.model, "Newton's method")
+
+    def _contracted(self, dense: FixedPoint) -> FixedPoint:
+        graph = self.model.graph
+        masses = dense.marginals[: graph.node_size]
+        edges, _ = edge_marginals(self.model, self.counting.weights, dense.logs, masses)
+        return dataclasses.replace(dense, marginals=graph.contract(dense.marginals), edges=edges)
+
+    def _escalate(self, start: FixedPoint | None) -> FixedPoint:
         messages = start.logs if start else None
         damping = self.options.damping
         if self.options.algorithm == "newton":
@@ -129,7 +147,7 @@ class Escalation:
         # SciPy's sparse solvers are slow to import.
         from gradmethods.inference.newton.double_loop import Newton
 
-        newton = Newton(self.model, self.counting, self.budget)
+        newton = Newton(self._dense_model, self.counting, self.budget)
         has_converged = newton.run(self.tol, start)
         self.iterations += newton.iterations
         self._note(Stage.NEWTON)
@@ -178,7 +196,7 @@ class Escalation:
     def _by_stiff_newton(self, messages: Floats) -> FixedPoint | None:
         from gradmethods.inference.newton.stiff import StiffNewton
 
-        newton = StiffNewton(self.model, self.counting, self.budget)
+        newton = StiffNewton(self._dense_model, self.counting, self.budget)
         point = newton.run(messages, self.tol)
         self.iterations += newton.iterations
         if point is None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradmethods.arrays import Floats, frozen
+from gradmethods.backend.kinds.protocol import EdgeMarginals
 from gradmethods.inference.progress import Progress
 
 _UNKNOWN_RATE = 0.99  # sweeps that gave way to Newton's method were at least about this slow
@@ -46,10 +47,18 @@ class FixedPoint:
     """How far the log-marginals may move before the search for hidden modes must be made again."""
     log_response: Floats | None = None
     """After Newton's method: how far each log-belief moves under a field of size 1."""
+    edges: EdgeMarginals | None = None
+    """After message passing on `Shared` or `Banded` edges: each edge's own marginals."""
 
     @classmethod
     def of_sweeps(
-        cls, stage: Stage, progress: Progress, marginals: Floats, state: Floats, is_in_logs: bool
+        cls,
+        stage: Stage,
+        progress: Progress,
+        marginals: Floats,
+        state: Floats,
+        is_in_logs: bool,
+        edges: EdgeMarginals | None = None,
     ) -> "FixedPoint":
         # An iteration that ended on rounding noise, or landed on the answer, has shown no rate.
         rate = progress.lasting_rate if progress.lasting_rate < 1 else 0.0
@@ -62,6 +71,7 @@ class FixedPoint:
             rate=rate,
             change=progress.change,
             susceptibility=1 / (1 - rate),
+            edges=edges,
         )
 
     @classmethod

@@ -11,8 +11,12 @@ import math
 import numpy as np
 
 from gradmethods.arrays import Floats
+from gradmethods.backend.batches.protocol import Weights
+from gradmethods.backend.kinds.protocol import EdgeMarginals
 from gradmethods.backend.layout import node_entries
 from gradmethods.backend.moments import sum_onto_variables
+from gradmethods.backend.structure import block_uses
+from gradmethods.backend.sweeps.log_edges import evaluate_edges, prepare_edges
 from gradmethods.backend.sweeps.log_factors import sum_log_partitions
 from gradmethods.model.conditioning import UNDERFLOW_DEPTH
 from gradmethods.model.model import Model
@@ -36,6 +40,7 @@ def message_floor(model: Model, smallest_rho: float) -> float:
     """
     theta = model.theta
     largest_lift = 2 * float(np.abs(theta).sum(where=theta > -math.inf))
+    largest_lift *= int(block_uses(model.graph).max(initial=1))
     return -(UNDERFLOW_DEPTH + largest_lift) / smallest_rho
 
 
@@ -50,6 +55,20 @@ def log_partition(model: Model, rho: Floats, messages: Floats, marginals: Floats
     has_mass = masses > 0
     beliefs = np.log(masses, np.zeros(len(masses)), where=has_mass)
     sums = np.where(has_mass, belief_sums(model, rho, messages), 0.0)
-    cavities = beliefs.take(node_entries(graph)) - messages
-    of_factors = sum_log_partitions(graph, model.theta, rho, cavities, marginals)
+    if graph.structure:
+        _, of_factors = edge_marginals(model, Weights(rho, 0.0), messages, masses)
+    else:
+        cavities = beliefs.take(node_entries(graph)) - messages
+        of_factors = sum_log_partitions(graph, model.theta, rho, cavities, marginals)
     return float(np.sum(masses * (sums - beliefs))) + of_factors
+
+
+def edge_marginals(
+    model: Model, rho: Weights, messages: Floats, masses: Floats
+) -> tuple[EdgeMarginals, float]:
+    """On `Shared` or `Banded` edges, given the variables' marginals. Also Σ ρ_α log Z_α."""
+    graph = model.graph
+    beliefs = np.log(masses, np.full(len(masses), -math.inf), where=masses > 0)
+    cavities = beliefs.take(node_entries(graph))
+    cavities -= messages
+    return evaluate_edges(graph, prepare_edges(graph, model.theta, rho), cavities)

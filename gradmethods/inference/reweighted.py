@@ -31,6 +31,7 @@ Algorithm: TypeAlias = Literal["auto", "sweeps", "newton"]
 @dataclass(frozen=True, kw_only=True, repr=False)
 class _Reweighted(abc.ABC):
     has_symmetric_jacobian: ClassVar[bool] = True
+    needs_tables: ClassVar[bool] = False
 
     algorithm: Algorithm = "auto"
     damping: float = 0.0

@@ -1,5 +1,6 @@
 """A fixed point of message passing, with the adjoint and the Hessian that it offers."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -8,8 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gradmethods.arrays import Floats, frozen
+from gradmethods.backend.statistics import dense_marginals
 from gradmethods.inference.adjoint import AdjointIteration
 from gradmethods.inference.base import Inference, Solution
+from gradmethods.inference.expansion import dense_model
 from gradmethods.inference.fixed_point import FixedPoint
 from gradmethods.inference.messages import log_partition
 from gradmethods.memo import memoised
@@ -67,19 +70,43 @@ class ReweightedSolution(Solution):
     def log_partition(self) -> float:
         return _log_partition(self)
 
+    def dense(self) -> Solution:
+        return _dense(self) if self.model.graph.structure else self
+
     def adjoint(self, seeds: Floats) -> AdjointIteration:
         return AdjointIteration(self.model, self.counting, self.fixed_point, seeds)
 
     def hessians(self, shifts: tuple[float, ...]) -> Iterator["DefiniteSystem"]:
         from gradmethods.lagrangian.candidates import reduced_systems  # SciPy is slow to import
 
+        if self.model.graph.structure:
+            raise self._lacks("has a Hessian only in its dense form: ask dense() for it")
         softness = self.susceptibility, self.fixed_point.log_response
         return reduced_systems(self.model.graph, self.marginals, self.counting, shifts, *softness)
 
     def full_systems(self, shifts: tuple[float, ...]) -> Iterator["FullSystem"]:
         from gradmethods.lagrangian.candidates import full_systems
 
+        if self.model.graph.structure:
+            raise self._lacks("has a Lagrangian only in its dense form: ask dense() for it")
         return full_systems(self.model, self.marginals, self.counting, shifts)
+
+
+@memoised
+def _dense(solution: ReweightedSolution) -> ReweightedSolution:
+    point = solution.fixed_point
+    assert point.edges is not None
+    model = dense_model(solution.model, "this method")
+    marginals = dense_marginals(solution.model.graph, model.graph, point.marginals, point.edges)
+    return ReweightedSolution(
+        model,
+        solution.inference,
+        solution.counting,
+        dataclasses.replace(point, marginals=marginals, edges=None),
+        error=solution.error,
+        iterations=solution.iterations,
+        algorithms=solution.algorithms,
+    )
 
 
 @memoised

@@ -49,9 +49,8 @@ def may_hide_slow_mode(model: Model, counting: CountingNumbers, point: FixedPoin
         suspects = np.flatnonzero(is_tied)
     if len(suspects) < 2:
         return False
-    return any_load_reaches(
-        _CRITICAL_LOAD, graph, suspects, counting.factors, point.marginals, is_tied, least_locked
-    )
+    values = counting.factors, point.marginals, point.edges, is_tied, least_locked
+    return any_load_reaches(_CRITICAL_LOAD, graph, suspects, *values)
 
 
 def has_tied_neighbours(graph: FactorGraph, point: FixedPoint) -> bool:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from gradmethods.arrays import Floats, require_count
 from gradmethods.backend.moments import covariance_with
+from gradmethods.backend.structure import contraction_norm
 from gradmethods.errors import ConvergenceError
-from gradmethods.inference.base import Solution
+from gradmethods.inference.base import Solution, needs_tables
 from gradmethods.inference.driver import (
     RESCUE_DAMPING,
     Driver,
@@ -44,6 +45,9 @@ class BackBP(GradientMethod):
         super().__post_init__()
         require_count("max_iterations", self.max_iterations)
 
+    def _needs_tables_of(self, solution: Solution) -> bool:
+        return solution.has_adjoint and needs_tables(solution.inference)
+
     def compute(self, solution: Solution, g: Floats) -> Gradient:
         if not solution.has_adjoint:
             raise self._declined(solution, "message updates to reverse")
@@ -65,6 +69,8 @@ class _Run:
         graph = solution.model.graph
         self._seeds, scale = covariance_with(graph, solution.marginals, support_of(solution, g))
         self._accuracy = Accuracy.of(method.tol, solution, scale)
+        # The errors in a statistic's entries may add up where the entries themselves cancel.
+        self._gain = contraction_norm(graph)
         self._sweeps = 0
         self._residual = math.inf
         self._seed_size = 1.0
@@ -86,18 +92,18 @@ class _Run:
         size = adjoint.unit
         verdict = Verdict.CONVERGED
         while verdict is Verdict.CONVERGED and math.isfinite(size):
-            verdict = driver.run(accuracy.target(size) / adjoint.unit)
+            verdict = driver.run(accuracy.target(size) / self._gain / adjoint.unit)
             if not driver.is_in_double:
                 break
             values, size, terms = adjoint.gradient()
-            error = driver.progress.error * adjoint.unit
+            error = driver.progress.error * adjoint.unit * self._gain
             if accuracy.allows(error, size):
                 return Gradient(
                     values,
                     error_estimate=accuracy.estimate(error, size),
                     work=Work(sweeps=self._sweeps + driver.progress.iterations),
                     algorithm=Stage.of_sweeps(damping).value,
-                    sensitivity=accuracy.relative(terms, size),
+                    sensitivity=accuracy.relative(terms * self._gain, size),
                 )
 
         self._sweeps += driver.progress.iterations

@@ -169,10 +169,13 @@ class GradientMethod(abc.ABC):
             ConvergenceError: The tolerance cannot be met.
         """
 
+    def _needs_tables_of(self, solution: Solution) -> bool:
+        return self.needs_tables
+
     def _compute_any_kind(self, solution: Solution, g: Floats) -> Gradient:
         """`compute`, through the dense form of the solution where the method needs that."""
         graph = solution.model.graph
-        if not (graph.structure and self.needs_tables):
+        if not (graph.structure and self._needs_tables_of(solution)):
             return self.compute(solution, g)
         dense = solution.dense()
         dense_g = frozen(graph.expand(g))

@@ -8,11 +8,12 @@ from numpy.typing import ArrayLike
 from gradmethods.arrays import TINY, Floats, float_vector, frozen
 from gradmethods.backend.layout import node_entries
 from gradmethods.backend.log_sums import NEGLIGIBLE
-from gradmethods.backend.moments import marginalise
+from gradmethods.backend.moments import marginalise, sum_tables_onto_slots
 from gradmethods.backend.softmax import normalise
+from gradmethods.backend.sweeps.log_edges import RAREST_EDGE_MARGINAL
 from gradmethods.backend.vectors import dot
 from gradmethods.errors import ConvergenceError
-from gradmethods.inference.base import Solution
+from gradmethods.inference.base import Solution, needs_tables
 from gradmethods.inference.messages import belief_sums
 from gradmethods.methods.accuracy import ACCEPTED, SLACK
 from gradmethods.model.conditioning import levelled
@@ -50,7 +51,10 @@ def checked(solution: Solution, loss_gradient: ArrayLike, tol: float) -> tuple[F
     if largest_seed < _UNDERFLOW / tol:  # the gradient itself underflows
         return frozen(np.zeros(len(g))), 1.0
     _require_within_range(solution, g, largest_seed, tol)
-    if not graph.structure:
+    if graph.structure and needs_tables(solution.inference):
+        dense = solution.dense()
+        _require_settled(dense, graph.expand(g) * dense.marginals / largest_seed, tol)
+    else:
         _require_settled(solution, g * solution.marginals / largest_seed, tol)
     scale = 2.0 ** math.floor(math.log2(largest_seed))
     return frozen(g / scale), scale
@@ -69,7 +73,9 @@ def _has_safe_size(solution: Solution, g: Floats) -> bool:
 def _require_within_range(solution: Solution, g: Floats, largest_seed: float, tol: float) -> None:
     """A seed μ·g on a very rare entry spreads through table entries that are rarer still."""
     entry = int(np.argmax(np.abs(g)))
-    lost_share = abs(g[entry]) * _UNDERFLOW / largest_seed
+    is_factored = solution.fixed_point and solution.fixed_point.edges
+    lost_mass = RAREST_EDGE_MARGINAL if is_factored else _UNDERFLOW
+    lost_share = abs(g[entry]) * lost_mass / largest_seed
     if lost_share > tol:
         raise ConvergenceError(
             f"the loss depends on {solution.model.graph.describe_entry(entry)}, whose probability "
@@ -79,11 +85,23 @@ def _require_within_range(solution: Solution, g: Floats, largest_seed: float, to
         )
 
 
+def _slot_masses(solution: Solution) -> Floats | None:
+    """The factors' marginals summed onto their slots, where the solution has those."""
+    graph = solution.model.graph
+    if not graph.structure:
+        return marginalise(graph, solution.marginals)
+    if solution.fixed_point and solution.fixed_point.edges:
+        return sum_tables_onto_slots(graph, solution.fixed_point.edges)
+    return None
+
+
 def _require_settled(solution: Solution, seeds: Floats, tol: float) -> None:
     """Inference does not wait for a negligible state, so check those that the loss depends on."""
     graph = solution.model.graph
     entries = node_entries(graph)
-    weights = np.abs(seeds.take(entries)) + marginalise(graph, np.abs(seeds))
+    weights = np.abs(seeds.take(entries))
+    if not graph.structure:
+        weights += marginalise(graph, np.abs(seeds))
     is_needed = (solution.marginals.take(entries) < NEGLIGIBLE) & (weights > tol)
     if not is_needed.any():
         return
@@ -91,7 +109,10 @@ def _require_settled(solution: Solution, seeds: Floats, tol: float) -> None:
     masses = np.maximum(solution.marginals.take(entries), TINY)
 
     # Such a state must agree with its tables, and with its messages.
-    misfits = np.abs(marginalise(graph, solution.marginals)[is_needed] / masses - 1)
+    misfits = np.zeros(len(entries))
+    slot_masses = _slot_masses(solution)
+    if slot_masses is not None:
+        misfits += np.abs(slot_masses[is_needed] / masses - 1)
     if solution.counting and solution.fixed_point:
         model, _ = levelled(solution.model)
         beliefs = belief_sums(model, solution.counting.factors, solution.fixed_point.logs)

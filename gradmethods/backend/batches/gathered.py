@@ -12,7 +12,7 @@ from gradmethods.arrays import (
     offsets_of,
 )
 from gradmethods.backend.batches.protocol import Weights
-from gradmethods.backend.layout import Layout
+from gradmethods.backend.layout import Layout, Structure
 from gradmethods.backend.runtime import simd
 from gradmethods.backend.runtime.jit import helper
 from gradmethods.backend.runtime.methods import with_compiled_methods
@@ -54,9 +54,15 @@ class GatheredBatches(NamedTuple):
             return simd.fill(rho.common, self.lanes), rho.common
         return simd.gather(rho.by_factor, self.factors, batch * len(self.lanes), 0, self.lanes), 0.0
 
+    def factor(self, batch: int, lane: int) -> int:
+        return int(self.factors[np.uint64(batch * len(self.lanes) + lane)])
+
+    def real_lanes(self, batch: int) -> int:
+        """The lanes that are not spare."""
+        return int(self.first_step[batch + 1] - self.first_step[batch])
+
     def is_real(self, batch: int) -> Vector:
-        count = self.first_step[batch + 1] - self.first_step[batch]
-        return simd.load(_ONES_THEN_ZEROS, MAX_BATCH - count, self.lanes)
+        return simd.load(_ONES_THEN_ZEROS, MAX_BATCH - self.real_lanes(batch), self.lanes)
 
     def over_states(self, total: Vector) -> Vector:
         return total
@@ -67,41 +73,54 @@ class GatheredBatches(NamedTuple):
         for position in range(len(shape) - 1):
             row, states = slot_rows(shape, position)
             first = (self.first_slot[batch] + position) * len(self.lanes)
-            _gather(source, self.node_places, first, states, work, row, self.lanes)
+            gather_rows(source, self.node_places, first, states, work, row, self.lanes)
 
     def store_nodes(self, batch: int, nodes: Reals, work: Reals) -> None:
         shape = self.shape(batch)
         for position in range(len(shape) - 1):
             row, states = slot_rows(shape, position)
             first = (self.first_slot[batch] + position) * len(self.lanes)
-            _scatter(nodes, self.node_places, first, states, work, row, self.lanes)
+            _scatter_rows(nodes, self.node_places, first, states, work, row, self.lanes)
 
     def slots(self, batch: int, messages: Reals, work: Reals) -> Reals:
         source = view(messages, 0, len(messages))
         rows = row_count(self.shape(batch))
-        _gather(source, self.slot_places, batch * len(self.lanes), rows, work, 0, self.lanes)
+        gather_rows(source, self.slot_places, batch * len(self.lanes), rows, work, 0, self.lanes)
         return view(work, 0, len(work))
 
     def store_slots(self, batch: int, messages: Reals, slots: Reals) -> None:
         rows = row_count(self.shape(batch))
-        _scatter(messages, self.slot_places, batch * len(self.lanes), rows, slots, 0, self.lanes)
+        _scatter_rows(
+            messages, self.slot_places, batch * len(self.lanes), rows, slots, 0, self.lanes
+        )
 
     def table(self, batch: int, tables: Reals, work: Reals) -> Reals:
         source = view(tables, 0, len(tables))
         rows = self.table_row[batch + 1] - self.table_row[batch]
-        _gather(source, self.table_places, batch * len(self.lanes), rows, work, 0, self.lanes)
+        gather_rows(source, self.table_places, batch * len(self.lanes), rows, work, 0, self.lanes)
         return view(work, 0, len(work))
 
     def store_table(self, batch: int, tables: Reals, work: Reals) -> None:
         rows = self.table_row[batch + 1] - self.table_row[batch]
-        _scatter(tables, self.table_places, batch * len(self.lanes), rows, work, 0, self.lanes)
+        _scatter_rows(tables, self.table_places, batch * len(self.lanes), rows, work, 0, self.lanes)
 
     def prefetch(self, batch: int, tables: Reals, messages: Reals, nodes: Reals) -> None:
         pass  # the lanes' loads do not wait for each other, which hides their latency already
 
 
+def scratch_rows(layout: Layout, structure: Structure | None) -> int:
+    if structure is None:
+        return SCRATCH_TABLES * layout.largest_table
+    # Cavities and their multiples, and then a band and one slot that is padded on both sides.
+    return 3 * layout.widest_factor + 3 * structure.radius + 1
+
+
 def gathered_batches(
-    layout: Layout, order: Integers | Indices, first_step: Integers, lanes: Width
+    layout: Layout,
+    structure: Structure | None,
+    order: Integers | Indices,
+    first_step: Integers,
+    lanes: Width,
 ) -> GatheredBatches:
     """Batch b holds the factors `order[first_step[b] : first_step[b + 1]]`."""
     steps = np.minimum(first_step[:-1, None] + np.arange(len(lanes)), first_step[1:, None] - 1)
@@ -123,7 +142,7 @@ def gathered_batches(
         node_places=_places(layout.variable_start[variables]),
         lanes=lanes,
         slot_room=layout.widest_factor,
-        scratch_room=SCRATCH_TABLES * layout.largest_table,
+        scratch_room=scratch_rows(layout, structure),
     )
 
 
@@ -135,14 +154,14 @@ def _places(by_lane: Integers | Indices) -> Indices:
 
 
 @helper
-def _gather(
+def gather_rows(
     array: Reals, starts: Indices, first: int, count: int, rows: Reals, row: int, lanes: Width
 ) -> None:
     gather_items(array, starts, first, count, rows, row, lanes)
 
 
 @helper
-def _scatter(
+def _scatter_rows(
     array: Reals, starts: Indices, first: int, count: int, rows: Reals, row: int, lanes: Width
 ) -> None:
     scatter_items(array, starts, first, count, rows, row, lanes)

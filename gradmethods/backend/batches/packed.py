@@ -90,3 +90,13 @@ class PackedEdges(PackedBatches):
                 simd.prefetch(tables, (first_table_row + row) * len(self.lanes), SINGLE, SINGLE)
             for row in range(2 * states):
                 simd.prefetch(messages, (first_slot_row + row) * len(self.lanes), SINGLE, SINGLE)
+
+
+@with_compiled_methods
+class PackedBareEdges(PackedEdges):
+    """The same for edges that have no tables of their own."""
+
+    __slots__ = ()
+
+    def prefetch(self, batch: int, tables: Reals, messages: Reals, nodes: Reals) -> None:
+        pass  # the hardware follows the messages by itself

@@ -6,6 +6,7 @@
 from typing import Any, Protocol
 
 from gradmethods.arrays import Floats, Reals
+from gradmethods.backend.layout import Structure
 from gradmethods.backend.runtime.simd import Vector
 
 
@@ -45,4 +46,63 @@ class Tables(Protocol):
         """Write T Σ slots + `scale` · `offsets` to `flat`. Returns the squares, summed by lane.
 
         Offsets that are shorter than `flat` count as 0.
+        """
+
+
+class StructuredTables(Protocol):
+    """The tables of edges that hold fewer numbers than entries: bands, or shared tables."""
+
+    @property
+    def values(self) -> Reals: ...
+
+    def at(self, factor: int, a: int, b: int, columns: int) -> float:
+        """T(a, b) on one edge, whose second variable has `columns` states."""
+
+    def contract(
+        self, batches: Any, batch: int, slots: Reals, out: Reals, scratch: Reals
+    ) -> Vector:
+        """As for `Tables`."""
+
+    def add_statistics(
+        self,
+        batches: Any,
+        batch: int,
+        structure: Structure,
+        left: Floats,
+        right: Floats,
+        sums: Floats,
+        scratch: Floats,
+    ) -> None:
+        """Add left(a) T(a, b) right(b) to the statistic of each entry, counted from the first."""
+
+
+class EdgeMarginals(Protocol):
+    """The marginals μ(a, b) of such edges, which are never written out."""
+
+    @property
+    def values(self) -> Reals: ...
+
+    def mass(self, factor: int, first: int, rows: int, columns: int, a: int, b: int) -> float:
+        """μ(a, b) on one edge of that shape, whose slots start at `first` in a message vector."""
+
+    def contract_sums(
+        self, batches: Any, batch: int, slots: Reals, out: Reals, scratch: Reals
+    ) -> None:
+        """As for `Tables`."""
+
+    def marginalise(self, batches: Any, batch: int, out: Reals, scratch: Reals) -> None:
+        """As for `Tables`."""
+
+    def add_statistics(
+        self,
+        batches: Any,
+        batch: int,
+        structure: Structure,
+        terms: Floats,
+        sums: Floats,
+        scratch: Floats,
+    ) -> None:
+        """Add μ(a, b) (terms₁(a) + terms₂(b)) to each entry's statistic, or μ(a, b) for no terms.
+
+        `terms` is a message vector.
         """

@@ -79,6 +79,12 @@ view: Callable[[_Array, int, int], _Array] = _view
 `array` alive. It is always writable, so that a callee is not compiled again for read-only data."""
 
 
+@inline
+def rows_from(rows: Reals, first: int, lanes: Width) -> Reals:
+    """A view that starts at that row."""
+    return view(rows, first * len(lanes), len(rows) - first * len(lanes))
+
+
 @primitive
 def work_rows(_: Any, like: Any, count: Any, lanes: Any) -> Any:
     """Uninitialised room for `count` rows, in the precision of `like`. Only a kernel may ask.

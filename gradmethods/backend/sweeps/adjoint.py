@@ -21,7 +21,7 @@ import numpy as np
 
 from gradmethods.arrays import TINY, Floats, Reals, frozen
 from gradmethods.backend.batches.protocol import Batches, Pass, Weights
-from gradmethods.backend.kinds.protocol import Tables
+from gradmethods.backend.kinds.protocol import EdgeMarginals, Tables
 from gradmethods.backend.layout import FlatGraph
 from gradmethods.backend.moments import UNWEIGHTED, add_onto_variables, marginalise
 from gradmethods.backend.plan import plan
@@ -29,6 +29,7 @@ from gradmethods.backend.runtime import buffers, simd
 from gradmethods.backend.runtime.jit import inline, kernel
 from gradmethods.backend.runtime.rows import fill_like, get_row, set_row, work_rows
 from gradmethods.backend.runtime.simd import Vector
+from gradmethods.backend.statistics import EdgeLoss, expected_statistics
 from gradmethods.backend.tables import row_count, slot_rows
 from gradmethods.backend.vectors import copy, norm
 
@@ -39,7 +40,7 @@ class AdjointUpdate(NamedTuple):
     """Sweeps that change the two cotangents in place, in the precision of those arrays."""
 
     order: Pass
-    marginals: Tables
+    marginals: Tables | EdgeMarginals
     node_marginals: Floats | None
     """None to sum them from the tables."""
     rho: Weights
@@ -61,14 +62,23 @@ class Adjoint:
     `is_consistent` promises that the tables agree with the variables even at the rarest states,
     which saves summing them. Near a maximum on the boundary the two can differ by a factor of 1e20,
     and only a table's own sums then make true conditionals of it.
+
+    `edges` are the edges' own marginals, where the flat layout holds only their statistics.
     """
 
     def __init__(
-        self, graph: FlatGraph, marginals: Floats, rho: Weights, seeds: Floats, is_consistent: bool
+        self,
+        graph: FlatGraph,
+        marginals: Floats,
+        edges: EdgeMarginals | None,
+        rho: Weights,
+        seeds: Floats,
+        is_consistent: bool,
     ) -> None:
         self._graph = graph
         self._plan = plan(graph)
-        self._marginals = marginals
+        self._edges = edges
+        self._edge_loss: EdgeLoss | None = None
         self._rho = rho
         self._seeds = seeds
         self._belief_bars = buffers.empty(graph.node_size)
@@ -78,18 +88,25 @@ class Adjoint:
             self._slot_seeds = np.empty(0)
             self._cavity_bars = buffers.empty(graph.message_size)
         else:
-            self._slot_seeds = marginalise(graph, seeds)
+            self._slot_seeds = self._sum_seeds_onto_slots(marginals)
             self._cavity_bars = self._slot_seeds.copy()
         self._sum_belief_bars()
         self._update = AdjointUpdate(
             order=self._plan.passes.sweep,
-            marginals=self._plan.tables(marginals),
+            marginals=edges or self._plan.tables(marginals),
             node_marginals=marginals if is_consistent else None,
             rho=rho,
             slot_seeds=self._slot_seeds,
             belief_bars=self._belief_bars,
             cavity_bars=self._cavity_bars,
         )
+
+    def _sum_seeds_onto_slots(self, marginals: Floats) -> Floats:
+        if self._edges is None:
+            return marginalise(self._graph, self._seeds)
+        g = self._seeds / np.maximum(marginals, TINY)
+        self._edge_loss = EdgeLoss(self._graph, self._edges, g)
+        return self._edge_loss.slot_seeds
 
     def _sum_belief_bars(self) -> None:
         copy(self._seeds[: self._graph.node_size], self._belief_bars)
@@ -108,7 +125,7 @@ class Adjoint:
         packing = self._plan.packing
         if packing is None:
             return None
-        marginals = packing.pack_tables(self._marginals)
+        marginals = packing.pack_tables(self._update.marginals)
         if self._is_zero:
             slot_seeds = np.empty(0, np.float32)
             cavity_bars = packing.constant_slots(0.0)
@@ -134,15 +151,22 @@ class Adjoint:
 
     def gradient(self) -> tuple[Floats, float, float]:
         """dL/dθ, its norm, and the norm of the terms m̄ that it was summed from."""
-        values = buffers.empty(self._graph.size)
-        copy(self._belief_bars, values[: self._graph.node_size])
+        graph = self._graph
+        values = buffers.empty(graph.size)
+        copy(self._belief_bars, values[: graph.node_size])
+        terms = buffers.empty(graph.message_size) if self._edges else None
         fixed = self._update.marginals, self._update.node_marginals, self._rho, frozen(self._seeds)
-        bars = self._belief_bars, self._cavity_bars
-        parts = self._plan.passes.independent.run(_store_table_gradients, *fixed, *bars, values)
-        table_squares = sum(part[0] for part in parts)
-        term_squares = sum(part[1] for part in parts)
-        size = math.hypot(math.sqrt(table_squares), norm(self._belief_bars))
-        return values, size, math.sqrt(term_squares)
+        arguments = *fixed, self._belief_bars, self._cavity_bars, values, terms
+        parts = self._plan.passes.independent.run(_store_table_gradients, *arguments)
+        table_size = math.sqrt(sum(part[0] for part in parts))
+        term_size = math.sqrt(sum(part[1] for part in parts))
+        if self._edges and terms is not None:
+            statistics = values[graph.node_size :]
+            statistics[:] = expected_statistics(graph, self._edges, terms)
+            if self._edge_loss:
+                statistics += self._edge_loss.statistic_seeds(self._rho.by_factor)
+            table_size = norm(statistics)
+        return values, math.hypot(table_size, norm(self._belief_bars)), term_size
 
 
 @inline
@@ -253,8 +277,12 @@ def _store_table_gradients(
     belief_bars: Floats,
     cavity_bars: Floats,
     gradient: Floats,
+    slot_terms: Floats | None,
 ) -> tuple[float, float]:
-    """Returns the sum of the squares that it wrote, and Σ m̄²."""
+    """Returns the sum of the squares that it wrote, and Σ m̄².
+
+    For edges without tables it writes `slot_terms` instead: what each slot adds to dL/dθ_α / μ_α.
+    """
     lanes = batches.lanes
     own_belief_bars = work_rows(gradient, batches.slot_room, lanes)
     work = work_rows(gradient, batches.slot_room, lanes)
@@ -274,7 +302,10 @@ def _store_table_gradients(
         scale = 1 / weights
         for row in range(row_count(batches.shape(batch))):
             set_row(terms, row, get_row(terms, row, lanes) * scale, lanes)
-        table_squares += marginals.store_expansion(
-            batches, batch, terms, seeds, scale, gradient, scratch
-        )
+        if slot_terms is None:
+            table_squares += marginals.store_expansion(
+                batches, batch, terms, seeds, scale, gradient, scratch
+            )
+        else:
+            batches.store_slots(batch, slot_terms, terms)
     return simd.total(table_squares), simd.total(term_squares)

@@ -5,7 +5,7 @@ Only a batch in which that underflows is done again with a log-sum-exp for each 
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,23 +18,17 @@ from gradmethods.backend.log_sums import peak_of
 from gradmethods.backend.plan import plan
 from gradmethods.backend.runtime import simd
 from gradmethods.backend.runtime.jit import helper, inline, kernel
+from gradmethods.backend.runtime.methods import with_compiled_methods
 from gradmethods.backend.runtime.rows import get_row, set_row, work_rows
 from gradmethods.backend.runtime.simd import Vector, Width
 from gradmethods.backend.runtime.threads import run_spans, spans
 from gradmethods.backend.runtime.vector_math import exp, exp_range, log
 from gradmethods.backend.tables import Shape, outer, row_count, slot_rows, sum_onto_slots
 
-_SAFE_MASS = 1e-250  # beside a sum above this, terms that underflowed do not matter
+SAFE_MASS = 1e-250
+"""Beside a sum above this, terms that underflowed do not matter."""
+
 _SAFE_LOG_PARTITION = math.log(1e-7)  # above it, no marginal over 1e-300 comes from an underflow
-
-
-class Factors(NamedTuple):
-    """The tables θ_α / ρ_α, as logs and as exponentials."""
-
-    theta: Floats
-    rho: Weights
-    peaks: Floats  # by factor: the largest θ_α / ρ_α
-    scaled: DenseTables  # exp(θ_α / ρ_α − peak)
 
 
 class Workspace(NamedTuple):
@@ -44,6 +38,21 @@ class Workspace(NamedTuple):
     cavities: Floats
     log_sums: Floats
     scratch: Floats
+
+
+@with_compiled_methods
+class Factors(NamedTuple):
+    """The tables θ_α / ρ_α, as logs and as exponentials."""
+
+    theta: Floats
+    rho: Weights
+    peaks: Floats  # by factor: the largest θ_α / ρ_α
+    scaled: DenseTables  # exp(θ_α / ρ_α − peak)
+
+    def sum_in_logs(self, batches: GatheredBatches, batch: int, work: Workspace) -> Vector:
+        """Set `work.log_sums` to the logs of the unnormalised slot marginals. Returns log Z_α."""
+        logs = _log_table(batches, batch, self, work)
+        return sum_onto_slots(batches.shape(batch), logs, work.log_sums, logs, True, batches.lanes)
 
 
 def prepare_factors(graph: FlatGraph, theta: Floats, rho: Weights) -> Factors:
@@ -98,6 +107,16 @@ def _peaks_of(batches: GatheredBatches, batch: int, factors: Factors) -> Vector:
     return simd.gather(factors.peaks, batches.factors, batch * len(lanes), 0, lanes)
 
 
+@inline
+def weighted_log_partitions(
+    batches: GatheredBatches, batch: int, factors: Any, less_peaks: Vector
+) -> float:
+    """Σ ρ_α log Z_α over a batch, from each log Z_α less its table's peak."""
+    rho, _ = batches.weights(batch, factors.rho)
+    log_partitions = less_peaks + _peaks_of(batches, batch, factors)
+    return float(simd.total(rho * batches.is_real(batch) * log_partitions))
+
+
 @helper
 def _log_table(batches: GatheredBatches, batch: int, factors: Factors, work: Workspace) -> Reals:
     """The log of the unnormalised marginal, in the scratch rows."""
@@ -115,7 +134,7 @@ def _log_table(batches: GatheredBatches, batch: int, factors: Factors, work: Wor
 
 @helper
 def sum_onto_log_slots(
-    batches: GatheredBatches, batch: int, factors: Factors, work: Workspace
+    batches: GatheredBatches, batch: int, factors: Any, work: Workspace
 ) -> tuple[Vector, Vector, bool]:
     """From `work.log_cavities`, set `work.log_sums` to the log of each factor's slot marginals.
 
@@ -131,18 +150,23 @@ def sum_onto_log_slots(
 
     messages = work.log_sums
     partition = factors.scaled.contract(batches, batch, work.cavities, messages, work.scratch)
-    least_mass = partition
+    least_message = partition
     scale = 1.0 / partition
     for row in range(rows):
-        mass = get_row(messages, row, lanes) * get_row(work.cavities, row, lanes)
-        if_possible = simd.if_above(get_row(work.log_cavities, row, lanes), -math.inf, mass, 1.0)
-        least_mass = simd.minimum(least_mass, if_possible)
-        set_row(work.log_sums, row, simd.if_above(mass, 0.0, log(mass * scale), -math.inf), lanes)
-    if simd.smallest(least_mass) > _SAFE_MASS:
+        message = get_row(messages, row, lanes)
+        log_cavity = get_row(work.log_cavities, row, lanes)
+        if_possible = simd.if_above(log_cavity, -math.inf, message, 1.0)
+        least_message = simd.minimum(least_message, if_possible)
+
+        # A mass rounds least as one product. But the cavity of a masked state must stay a log.
+        mass = message * get_row(work.cavities, row, lanes)
+        product = simd.if_above(mass, SAFE_MASS, mass, simd.maximum(message, SAFE_MASS))
+        rest = simd.if_above(mass, SAFE_MASS, 0.0, log_cavity)
+        set_row(work.log_sums, row, log(product * scale) + rest, lanes)
+    if simd.smallest(least_message) > SAFE_MASS:
         return shifts, log(partition), False
 
-    logs = _log_table(batches, batch, factors, work)
-    log_partition = sum_onto_slots(shape, logs, work.log_sums, logs, True, lanes)
+    log_partition = factors.sum_in_logs(batches, batch, work)
     for row in range(rows):
         set_row(work.log_sums, row, get_row(work.log_sums, row, lanes) - log_partition, lanes)
     return shifts, log_partition, True
@@ -184,9 +208,7 @@ def _evaluate(
         batches.slots(batch, log_cavities, work.log_cavities)  # gathered batches make a copy
         shifts, log_partition, needs_logs = sum_onto_log_slots(batches, batch, factors, work)
         batches.store_slots(batch, log_sums, work.log_sums)
-        rho, _ = batches.weights(batch, factors.rho)
-        unshifted = log_partition + shifts + _peaks_of(batches, batch, factors)
-        total += simd.total(rho * batches.is_real(batch) * unshifted)
+        total += weighted_log_partitions(batches, batch, factors, log_partition + shifts)
 
         if needs_logs or simd.smallest(log_partition) < _SAFE_LOG_PARTITION:
             table = _log_table(batches, batch, factors, work)

@@ -1,7 +1,6 @@
 """Message passing in logs. It is slower than on probabilities, but no model can overflow it."""
 
 import math
-from typing import cast
 
 import numpy as np
 
@@ -16,6 +15,8 @@ from gradmethods.backend.runtime import simd
 from gradmethods.backend.runtime.jit import kernel
 from gradmethods.backend.runtime.rows import get_row, set_row, work_rows
 from gradmethods.backend.softmax import exponentials, normalise
+from gradmethods.backend.statistics import expected_statistics
+from gradmethods.backend.sweeps.log_edges import evaluate_edges, prepare_edges
 from gradmethods.backend.sweeps.log_factors import (
     Factors,
     evaluate_factors,
@@ -23,7 +24,7 @@ from gradmethods.backend.sweeps.log_factors import (
     prepare_factors,
     sum_onto_log_slots,
 )
-from gradmethods.backend.sweeps.probabilities import packed_update, unpack_messages
+from gradmethods.backend.sweeps.probabilities import Finished, packed_update, unpack_messages
 from gradmethods.backend.sweeps.update import MessageUpdate
 from gradmethods.backend.tables import row_count, slot_rows
 
@@ -50,7 +51,8 @@ class LogSweeps:
         self._unaries = unaries
         self._rho = rho
         self._floor = floor
-        self._factors = prepare_factors(graph, theta, rho)
+        prepare = prepare_edges if graph.structure else prepare_factors
+        self._factors = prepare(graph, theta, rho)
         if log_messages is None:
             self._messages = np.zeros(graph.message_size)
         else:
@@ -77,17 +79,15 @@ class LogSweeps:
 
     def single_copy(self) -> MessageUpdate | None:
         """Sweeps on probabilities in float32, or None where the graph does not pack."""
-        tables = cast(Floats, self._factors.scaled.values)
         messages = exponentials(self._messages)
-        return packed_update(self._graph, tables, self._rho, messages, self.beliefs())
+        return packed_update(self._graph, self._factors.scaled, self._rho, messages, self.beliefs())
 
     def adopt(self, copy: MessageUpdate) -> None:
         unpack_messages(self._graph, copy, self._messages)
         np.log(self._messages, out=self._messages)
         self._sum_beliefs()
 
-    def finish(self) -> tuple[Floats, Floats, bool]:
-        """The marginals, the messages, and whether those are logs."""
+    def finish(self) -> Finished:
         graph = self._graph
         if self._has_lost_digits:
             self._sum_beliefs()
@@ -95,8 +95,12 @@ class LogSweeps:
         marginals = np.empty(graph.size)
         marginals[: graph.node_size] = self.beliefs()
         cavities = self._beliefs.take(node_entries(graph)) - self._messages
-        evaluate_factors(graph, self._factors, cavities, marginals)
-        return marginals, self._messages, True
+        if isinstance(self._factors, Factors):
+            evaluate_factors(graph, self._factors, cavities, marginals)
+            return Finished(marginals, self._messages, is_in_logs=True)
+        edges, _ = evaluate_edges(graph, self._factors, cavities)
+        marginals[graph.node_size :] = expected_statistics(graph, edges)
+        return Finished(marginals, self._messages, is_in_logs=True, edges=edges)
 
 
 @kernel

@@ -1,19 +1,23 @@
 """Message passing on probabilities: the fast way, for as long as the numbers stay in range."""
 
 import math
+from typing import Any, NamedTuple
 
 from gradmethods.arrays import Floats, Integers, frozen
 from gradmethods.backend.batches.protocol import Batches, Weights
-from gradmethods.backend.kinds.protocol import Tables
+from gradmethods.backend.kinds.factored import FactoredMarginals
+from gradmethods.backend.kinds.protocol import EdgeMarginals, StructuredTables, Tables
+from gradmethods.backend.kinds.structured import exponentiated, tables_of
 from gradmethods.backend.layout import FlatGraph
 from gradmethods.backend.moments import add_onto_variables
 from gradmethods.backend.plan import plan
 from gradmethods.backend.runtime import buffers, simd
-from gradmethods.backend.runtime.jit import kernel
+from gradmethods.backend.runtime.jit import inline, kernel
 from gradmethods.backend.runtime.rows import get_row, set_row, work_rows
 from gradmethods.backend.runtime.threads import run_spans, spans
 from gradmethods.backend.runtime.vector_math import exp_range
 from gradmethods.backend.softmax import exponentials, normalise_masses, softmax
+from gradmethods.backend.statistics import expected_statistics
 from gradmethods.backend.sweeps.update import MIN_BELIEF, MessageUpdate, multiply_by_powers, rarer
 from gradmethods.backend.tables import row_count
 
@@ -25,8 +29,18 @@ class OutOfRangeError(ArithmeticError):
     """The numbers have come near the end of float64's range, so logs must take over."""
 
 
+class Finished(NamedTuple):
+    """What sweeps end with."""
+
+    marginals: Floats
+    messages: Floats
+    is_in_logs: bool
+    edges: EdgeMarginals | None = None
+    """The edges' own marginals, where the flat layout holds only their statistics."""
+
+
 class ProbabilitySweeps:
-    """One array holds the beliefs and exp(θ_α / ρ_α), and becomes the marginals at the end.
+    """One array holds the beliefs and any dense exp(θ_α / ρ_α), and then becomes the marginals.
 
     `unaries` take the place of θ's own, and `log_messages` of None stands for uniform ones.
     """
@@ -53,11 +67,21 @@ class ProbabilitySweeps:
         else:
             self._start_from(log_messages)
 
-        parts = spans(graph.n_factors, graph.size)
-        run_spans(_exponentiate_tables, parts, graph.layout.table_start, theta, rho, self._values)
-        self._tables = self._plan.tables(frozen(self._values))
+        self._tables = self._exponentiate(theta)
         order = self._plan.passes.sweep
         self._update = MessageUpdate(order, self._tables, rho, self._messages, self._beliefs)
+
+    def _exponentiate(self, theta: Floats) -> Any:
+        graph = self._graph
+        if graph.structure:
+            tables = exponentiated(graph, tables_of(graph, theta), self._rho)
+            if tables is None:
+                raise OutOfRangeError  # sweeps in logs can do without them
+            return tables
+        parts = spans(graph.n_factors, graph.size)
+        starts = graph.layout.table_start
+        run_spans(_exponentiate_tables, parts, starts, theta, self._rho, self._values)
+        return self._plan.tables(frozen(self._values))
 
     def _start_from(self, log_messages: Floats) -> None:
         depth = max(log_messages.max(initial=0.0), -log_messages.min(initial=0.0))
@@ -88,7 +112,7 @@ class ProbabilitySweeps:
     def single_copy(self) -> MessageUpdate | None:
         """The same sweeps in float32, or None where the graph does not pack."""
         messages = None if self._is_uniform else self._messages
-        return packed_update(self._graph, self._values, self._rho, messages, self._beliefs)
+        return packed_update(self._graph, self._tables, self._rho, messages, self._beliefs)
 
     def adopt(self, copy: MessageUpdate) -> None:
         """Take its messages. Its beliefs have drifted from them, so they are formed anew."""
@@ -101,16 +125,25 @@ class ProbabilitySweeps:
             raise OutOfRangeError
         normalise_masses(self._graph, self._beliefs)
 
-    def finish(self) -> tuple[Floats, Floats, bool]:
-        """The marginals, the messages, and whether those are logs. No sweep may follow."""
-        arguments = self._tables, self._messages, self._beliefs, self._values
-        self._plan.passes.independent.run(_store_table_marginals, *arguments)
-        normalise_masses(self._graph, self._beliefs)
-        return self._values, frozen(self._messages), False
+    def finish(self) -> Finished:
+        """No sweep may follow."""
+        graph = self._graph
+        each_factor = self._plan.passes.independent
+        arguments = self._tables, self._messages, self._beliefs
+        edges = None
+        if graph.structure:
+            cavities = buffers.empty(graph.message_size)
+            each_factor.run(_store_scaled_cavities, *arguments, cavities)
+            edges = FactoredMarginals(frozen(cavities), self._tables)
+            self._values[graph.node_size :] = expected_statistics(graph, edges)
+        else:
+            each_factor.run(_store_table_marginals, *arguments, self._values)
+        normalise_masses(graph, self._beliefs)
+        return Finished(self._values, frozen(self._messages), is_in_logs=False, edges=edges)
 
 
 def packed_update(
-    graph: FlatGraph, tables: Floats, rho: Weights, messages: Floats | None, beliefs: Floats
+    graph: FlatGraph, tables: Any, rho: Weights, messages: Floats | None, beliefs: Floats
 ) -> MessageUpdate | None:
     """Float32 copies of these probabilities. No messages stands for uniform ones."""
     packing = plan(graph).packing
@@ -162,6 +195,18 @@ def _absorb_messages(
     return float(simd.smallest(rarest))
 
 
+@inline
+def _load_cavities(
+    batches: Batches, batch: int, messages: Floats, beliefs: Floats, cavities: Floats, work: Floats
+) -> None:
+    lanes = batches.lanes
+    own_messages = batches.slots(batch, messages, work)
+    batches.load_nodes(batch, beliefs, cavities)
+    for row in range(row_count(batches.shape(batch))):
+        cavity = get_row(cavities, row, lanes) / get_row(own_messages, row, lanes)
+        set_row(cavities, row, cavity, lanes)
+
+
 @kernel
 def _store_table_marginals(
     start: int,
@@ -177,9 +222,28 @@ def _store_table_marginals(
     work = work_rows(beliefs, batches.slot_room, lanes)
     scratch = work_rows(beliefs, batches.scratch_room, lanes)
     for batch in range(start, stop):
-        own_messages = batches.slots(batch, messages, work)
-        batches.load_nodes(batch, beliefs, cavities)
-        for row in range(row_count(batches.shape(batch))):
-            cavity = get_row(cavities, row, lanes) / get_row(own_messages, row, lanes)
-            set_row(cavities, row, cavity, lanes)
+        _load_cavities(batches, batch, messages, beliefs, cavities, work)
         tables.store_marginals(batches, batch, cavities, marginals, scratch)
+
+
+@kernel
+def _store_scaled_cavities(
+    start: int,
+    stop: int,
+    batches: Batches,
+    tables: StructuredTables,
+    messages: Floats,
+    beliefs: Floats,
+    scaled: Floats,
+) -> None:
+    """Scaled so that each edge's Z is 1."""
+    lanes = batches.lanes
+    cavities = work_rows(beliefs, batches.slot_room, lanes)
+    work = work_rows(beliefs, batches.slot_room, lanes)
+    scratch = work_rows(beliefs, batches.scratch_room, lanes)
+    for batch in range(start, stop):
+        _load_cavities(batches, batch, messages, beliefs, cavities, work)
+        scale = 1.0 / simd.sqrt(tables.contract(batches, batch, cavities, work, scratch))
+        for row in range(row_count(batches.shape(batch))):
+            set_row(cavities, row, get_row(cavities, row, lanes) * scale, lanes)
+        batches.store_slots(batch, scaled, cavities)

@@ -47,6 +47,9 @@ class LinearMethod(GradientMethod):
     def _full_solvers(self, system: "FullSystem") -> Iterator[Solver]:
         """Solvers for BD⁻¹Bᵀ, in the order in which to try them."""
 
+    def _needs_tables_of(self, solution: Solution) -> bool:
+        return solution.has_hessian  # or else it declines
+
     def compute(self, solution: Solution, g: Floats) -> Gradient:
         if not solution.has_hessian:
             raise self._declined(solution, "Hessian")
