@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from gradmethods.arrays import Floats, frozen
-from gradmethods.backend.arc_consistency import enforce_arc_consistency
-from gradmethods.backend.layout import (
-    incidence,
-    node_entries,
+from gradmethods.backend.arc_consistency import (
+    enforce_arc_consistency,
+    zero_between_possible_states,
 )
+from gradmethods.backend.layout import node_entries
 from gradmethods.backend.moments import product_tables
 from gradmethods.errors import InvalidModelError, NotApplicableError
 from gradmethods.memo import memoised
@@ -30,7 +30,7 @@ def pruned_unaries(model: Model) -> Floats:
     possible = (unaries > -math.inf).astype(float)
     _require_a_state_each(graph, possible)
     if model.coupling == math.inf:
-        factor = enforce_arc_consistency(graph.layout, incidence(graph), model.theta, possible)
+        factor = enforce_arc_consistency(graph, model.theta, possible)
         if factor >= 0:
             names = ", ".join(f"variable {variable}" for variable in graph.scope(factor))
             raise InvalidModelError(
@@ -51,16 +51,22 @@ def _require_a_state_each(graph: FactorGraph, possible: Floats) -> None:
 
 def finite_tables(model: Model) -> Floats:
     """θ with 0 in place of −inf, for inference that takes hard zeros only at impossible states."""
-    graph = model.graph
-    is_zero = model.theta == -math.inf
     if model.coupling == math.inf:
-        possible = (pruned_unaries(model) > -math.inf).astype(float)
-        has_possible_states = product_tables(graph, possible.take(node_entries(graph))) > 0
-        conflicts = is_zero[graph.node_size :] & has_possible_states
-        if conflicts.any():
-            entry = graph.describe_entry(graph.node_size + int(np.argmax(conflicts)))
+        entry = _zero_between_possible_states(model)
+        if entry >= 0:
             raise NotApplicableError(
-                f"{entry}, is a hard zero between possible states, which this inference cannot "
-                "cross: use Bethe, TreeReweighted or Exact"
+                f"{model.graph.describe_entry(entry)}, is a hard zero between possible states, "
+                "which this inference cannot cross: use Bethe, TreeReweighted or Exact"
             )
-    return frozen(np.where(is_zero, 0.0, model.theta))
+    return frozen(np.where(model.theta == -math.inf, 0.0, model.theta))
+
+
+def _zero_between_possible_states(model: Model) -> int:
+    """Such an entry of the flat layout, or −1."""
+    graph = model.graph
+    possible = (pruned_unaries(model) > -math.inf).astype(float)
+    if graph.structure:
+        return zero_between_possible_states(graph, model.theta, possible)
+    has_possible_states = product_tables(graph, possible.take(node_entries(graph))) > 0
+    conflicts = (model.theta[graph.node_size :] == -math.inf) & has_possible_states
+    return graph.node_size + int(np.argmax(conflicts)) if conflicts.any() else -1
