@@ -154,9 +154,10 @@ class Adjoint:
         graph = self._graph
         values = buffers.empty(graph.size)
         copy(self._belief_bars, values[: graph.node_size])
+        tables = None if self._edges else values
         terms = buffers.empty(graph.message_size) if self._edges else None
         fixed = self._update.marginals, self._update.node_marginals, self._rho, frozen(self._seeds)
-        arguments = *fixed, self._belief_bars, self._cavity_bars, values, terms
+        arguments = *fixed, self._belief_bars, self._cavity_bars, tables, terms
         parts = self._plan.passes.independent.run(_store_table_gradients, *arguments)
         table_size = math.sqrt(sum(part[0] for part in parts))
         term_size = math.sqrt(sum(part[1] for part in parts))
@@ -276,7 +277,7 @@ def _store_table_gradients(
     seeds: Floats,
     belief_bars: Floats,
     cavity_bars: Floats,
-    gradient: Floats,
+    gradient: Floats | None,
     slot_terms: Floats | None,
 ) -> tuple[float, float]:
     """Returns the sum of the squares that it wrote, and Σ m̄².
@@ -284,10 +285,10 @@ def _store_table_gradients(
     For edges without tables it writes `slot_terms` instead: what each slot adds to dL/dθ_α / μ_α.
     """
     lanes = batches.lanes
-    own_belief_bars = work_rows(gradient, batches.slot_room, lanes)
-    work = work_rows(gradient, batches.slot_room, lanes)
-    terms = work_rows(gradient, batches.slot_room, lanes)
-    scratch = work_rows(gradient, batches.scratch_room, lanes)
+    own_belief_bars = work_rows(belief_bars, batches.slot_room, lanes)
+    work = work_rows(belief_bars, batches.slot_room, lanes)
+    terms = work_rows(belief_bars, batches.slot_room, lanes)
+    scratch = work_rows(belief_bars, batches.scratch_room, lanes)
 
     table_squares = simd.fill(0.0, lanes)
     term_squares = simd.fill(0.0, lanes)
@@ -302,10 +303,10 @@ def _store_table_gradients(
         scale = 1 / weights
         for row in range(row_count(batches.shape(batch))):
             set_row(terms, row, get_row(terms, row, lanes) * scale, lanes)
-        if slot_terms is None:
+        if gradient is not None:
             table_squares += marginals.store_expansion(
                 batches, batch, terms, seeds, scale, gradient, scratch
             )
-        else:
+        if slot_terms is not None:
             batches.store_slots(batch, slot_terms, terms)
     return simd.total(table_squares), simd.total(term_squares)

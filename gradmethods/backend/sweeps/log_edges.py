@@ -42,7 +42,7 @@ class EdgeFactors(NamedTuple):
     logs: Any  # `StructuredTables`, of θ_α less its largest entry
     rho: Weights
     peaks: Floats  # by factor: the largest θ_α / ρ_α
-    scaled: Any  # `StructuredTables`, of exp(θ_α / ρ_α − peak)
+    scaled: Any  # `StructuredTables`, of exp(θ_α / ρ_α − peak), or of zeros if those are too many
 
     def log_message(
         self, batches: GatheredBatches, batch: int, lane: int, row: int, log_cavities: Floats
@@ -101,7 +101,8 @@ def evaluate_edges(
     """Each μ_α ∝ exp(θ_α / ρ_α + Σ log-cavities), and Σ ρ_α log Z_α. Overwrites the cavities."""
     results = plan(graph).gathered_passes.independent.run(_normalise, factors, log_cavities)
     total = math.fsum(part for part, _ in results)
-    if min(least for _, least in results) > math.log(_SAFE_PARTITION):
+    is_in_range = min(least for _, least in results) > math.log(_SAFE_PARTITION)
+    if is_in_range and factors.scaled.values.any():
         return FactoredMarginals(frozen(exponentials(log_cavities)), factors.scaled), total
     ones = tables_of(graph, np.ones(graph.size), beyond=1.0)
     rho = factors.rho.by_factor
