@@ -32,7 +32,7 @@ def find_ties(graph: FlatGraph, marginals: Floats, closeness: float) -> Booleans
 
 
 def any_load_reaches(
-    limit: float,
+    limits: Floats,
     graph: FlatGraph,
     suspects: Integers,
     rho: Floats,
@@ -40,14 +40,14 @@ def any_load_reaches(
     is_tied: Booleans,
     least_locked: float,
 ) -> bool:
-    """Whether Σ ρ_α σ_α / (1 + σ_α) reaches `limit` at one of the `suspects`.
+    """Whether Σ ρ_α σ_α / (1 + σ_α) at one of the `suspects` reaches its entry of `limits`.
 
     The sum is over the factors that join two tied variables, and those whose correlation σ_α is at
     least `least_locked`.
     """
     parts = spans(len(suspects), len(suspects) * graph.size // graph.n_variables)
     structure = graph.layout, incidence(graph)
-    values = rho, marginals, is_tied, least_locked, limit
+    values = rho, marginals, is_tied, least_locked, limits
     return any(run_spans(_any_load_reaches, parts, suspects, *structure, *values))
 
 
@@ -128,7 +128,7 @@ def _any_load_reaches(
     marginals: Floats,
     is_tied: Booleans,
     least_locked: float,
-    limit: float,
+    limits: Floats,
 ) -> float:
     """1 for yes and 0 for no, since a shared kernel returns floats."""
     inverses = np.empty(layout.widest_factor)
@@ -137,6 +137,7 @@ def _any_load_reaches(
     for variable in suspects[start:stop]:
         # Start from the most that the load could be, and read tables only while it stays that high.
         slots = incident.slots[incident.start[variable] : incident.start[variable + 1]]
+        limit = limits[variable]
         load = 0.0
         for slot in slots:
             factor = incident.slot_factor[slot]

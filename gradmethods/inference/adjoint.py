@@ -14,19 +14,23 @@ _SINGLE_RANGE = 1e10  # of the seeds' norm, so that the squares of the changes f
 
 
 class AdjointIteration(Iteration):
-    """Its changes, and so its tolerances, are in units of the seeds' norm."""
-
-    single_noise = _SINGLE_NOISE
+    """Its changes, and so its tolerances, are in units of the seeds' norm over the largest ĉ."""
 
     def __init__(
         self, model: Model, counting: CountingNumbers, point: FixedPoint, seeds: Floats
     ) -> None:
-        self.unit = norm(seeds) or 1.0
-        self.scale = 1 / self.unit
+        seed_size = norm(seeds) or 1.0
+        self.unit = seed_size / counting.largest_total
+        # A change in a cotangent reaches the gradient divided by ĉ_i or by ρ_α.
+        divisor = counting.lightest if counting.is_general else 1.0
+        self.scale = 1 / (self.unit * divisor)
+        self.single_noise = _SINGLE_NOISE * counting.largest_total / divisor
         marginals = frozen(point.marginals)
         is_consistent = not point.is_in_logs  # only sweeps on probabilities wait for every state
-        self._adjoint = Adjoint(model.graph, marginals, counting.weights, seeds, is_consistent)
-        seeds_fit = 1 / _SINGLE_RANGE < self.unit < _SINGLE_RANGE
+        self._adjoint = Adjoint(
+            model.graph, marginals, counting.weights, seeds, is_consistent, counting.inverse_totals
+        )
+        seeds_fit = all(1 / _SINGLE_RANGE < size < _SINGLE_RANGE for size in (seed_size, self.unit))
         self._fits_in_single = seeds_fit and fits_in_single(model, counting)
 
     def sweep(self, damping: float) -> float:

@@ -221,9 +221,12 @@ class _SweepSolver:
 
     @functools.cached_property
     def _total_weights(self) -> Floats:
-        """Σ ρ_α over the factors of each message's variable."""
-        totals = 1 - self._escalation.counting.variables
-        return np.repeat(totals, self.graph.cardinalities).take(node_entries(self.graph))
+        """Σ ρ_α / ĉ_i over the factors of each message's variable."""
+        counting = self._escalation.counting
+        powers = counting.factor_sums / counting.totals
+        if counting.is_general:
+            powers = np.maximum(powers, 1.0)  # or the messages could leave their linear range
+        return np.repeat(powers, self.graph.cardinalities).take(node_entries(self.graph))
 
     def _run(
         self, logs: Floats | None, tol: float, rate: float | None, allows_single: bool

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import dataclasses
+import math
 import numbers
 from dataclasses import dataclass
 from typing import ClassVar, Literal, TypeAlias, get_args
@@ -11,11 +12,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gradmethods.arrays import Floats, float_vector, frozen, require_choice, require_count
-from gradmethods.errors import InvalidModelError
+from gradmethods.errors import ConvergenceError, InvalidModelError
 from gradmethods.inference.base import Solution, rounding_error
 from gradmethods.inference.escalation import Escalation
+from gradmethods.inference.messages import belief_rounding
 from gradmethods.inference.reweighted_solution import ReweightedSolution
-from gradmethods.model.conditioning import levelled, with_hard_masks
+from gradmethods.model.conditioning import UNDERFLOW_DEPTH, levelled, with_hard_masks
 from gradmethods.model.counting import (
     CountingNumbers,
     any_counting,
@@ -77,27 +79,43 @@ class _Reweighted(abc.ABC):
             InvalidModelError: The hard zeros and the evidence contradict each other.
             ConvergenceError: The tolerance cannot be met.
         """
+        counting = self.counting(model.graph)
         level, _ = levelled(model)
-        hardened = with_hard_masks(level)
+        hardened = _with_hard_masks(level, counting.temperature)
         if hardened is not level:
             # Masks that contradict each other are only very large penalties.
             with contextlib.suppress(InvalidModelError):
-                return self._solve_as(hardened, model, tol, start)
-        return self._solve_as(level, model, tol, start)
+                return self._solve_as(hardened, model, counting, tol, start)
+        return self._solve_as(level, model, counting, tol, start)
 
     def _solve_as(
-        self, equivalent: Model, model: Model, tol: float, start: Solution | None
+        self,
+        equivalent: Model,
+        model: Model,
+        counting: CountingNumbers,
+        tol: float,
+        start: Solution | None,
     ) -> ReweightedSolution:
-        counting = self.counting(model.graph)
         escalation = Escalation(self, equivalent, counting, tol)
         has_messages = start is not None and start.counting is not None
         point = escalation.solve(start.fixed_point if start and has_messages else None)
+        rounding = rounding_error(self, model, point.marginals, tol)
+        if counting.is_general:
+            rounding = max(
+                rounding, belief_rounding(equivalent, counting, point.logs, point.marginals)
+            )
+        if rounding > tol:
+            raise ConvergenceError(
+                f"{self!r} cannot get the marginals closer than {rounding:.1e}, because rounding "
+                "is divided by c_i + Σ c_α: ask for a larger tol, or raise the smallest such sum",
+                rounding,
+            )
         return ReweightedSolution(
             model,
             self,
             counting,
             point,
-            error=max(point.error, rounding_error(self, model, point.marginals, tol)),
+            error=max(point.error, rounding),
             iterations=escalation.iterations,
             algorithms=escalation.algorithms,
         )
@@ -191,6 +209,17 @@ class Counting(_Reweighted):
         factors = _one_for_each(self.factors, graph.n_factors, "factors")
         variables = _one_for_each(self.variables, graph.n_variables, "variables")
         return any_counting(graph, factors, variables)
+
+
+def _with_hard_masks(model: Model, temperature: float) -> Model:
+    """The same as `with_hard_masks`, for an entropy under which a mask must be so much deeper."""
+    if temperature <= 1 or model.magnitude <= UNDERFLOW_DEPTH:
+        return with_hard_masks(model)
+    scaled = Model(model.graph, model.theta / temperature)
+    hardened = with_hard_masks(scaled)
+    if hardened is scaled:
+        return model
+    return Model(model.graph, np.where(hardened.theta > -math.inf, model.theta, -math.inf))
 
 
 def _number_or_vector(values: ArrayLike, name: str) -> float | Floats:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class ReweightedSolution(Solution):
-    """What `Bethe` and `TreeReweighted` return."""
+    """What `Bethe`, `TreeReweighted` and `Counting` return."""
 
     counting: CountingNumbers
     fixed_point: FixedPoint
@@ -85,5 +85,4 @@ class ReweightedSolution(Solution):
 @memoised
 def _log_partition(solution: ReweightedSolution) -> float:
     model, offset = levelled(solution.model)
-    rho = solution.counting.factors
-    return offset + log_partition(model, rho, solution.messages, solution.marginals)
+    return offset + log_partition(model, solution.counting, solution.messages, solution.marginals)

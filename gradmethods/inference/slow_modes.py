@@ -5,8 +5,9 @@ which takes a symmetry and leaves states *tied*, or if ε is, which takes a loop
 are *locked* together by correlations near 1.
 
 Either way the place must be able to hold a soft mode. With σ_α the largest correlation across a
-factor, the negative Hessian is at least 1 − load_i at each variable, where
-load_i = Σ_α ρ_α σ_α / (1 + σ_α). A load of 1 is σ = 1 along a ring, or σ = 1/3 on a grid.
+factor, the negative Hessian is at least ĉ_i − load_i at each variable, where
+load_i = Σ_α ρ_α σ_α / (1 + σ_α). Under Bethe, a load of ĉ = 1 is σ = 1 along a ring, or σ = 1/3 on
+a grid.
 """
 
 import math
@@ -22,7 +23,7 @@ from gradmethods.model.counting import CountingNumbers
 from gradmethods.model.graph import FactorGraph
 from gradmethods.model.model import Model
 
-_CRITICAL_LOAD = 0.9  # below it no mode magnifies a residual more than tenfold
+_CRITICAL_LOAD = 0.9  # of ĉ: below it no mode magnifies a residual more than tenfold
 _CLOSE = 1e-3  # a ratio of probabilities, or a correlation, this near 1 is always suspect
 _DRIFT = 30  # and so is one within this many times the error, which a hidden mode can add up to
 _EXACT_TIE = 1e-4  # two neighbours are this close by chance in one of 1e8 edges
@@ -31,6 +32,8 @@ _CHANCE_TIES = 0.1  # over states²: with few states, a wide window still catche
 
 def may_have_saddles(graph: FactorGraph, counting: CountingNumbers) -> bool:
     """Whether the weights are more than any mixture of forests could put on the loopy core."""
+    if counting.is_general:
+        return not counting.is_concave  # even on a forest
     core = loopy_core(graph)
     return not counting.is_concave and counting.largest * core.links > core.variables
 
@@ -38,7 +41,7 @@ def may_have_saddles(graph: FactorGraph, counting: CountingNumbers) -> bool:
 def may_hide_slow_mode(model: Model, counting: CountingNumbers, point: FixedPoint) -> bool:
     """For message passing. With no tie and no strong table it costs one pass over the beliefs."""
     graph = model.graph
-    if not loopy_core(graph).variables:
+    if not (counting.is_general or loopy_core(graph).variables):
         return False  # on a forest a sweep is exact, or the entropy is strongly concave
     is_tied = _tied_variables(graph, point)
     least_locked = 1 - _closeness(point)
@@ -49,8 +52,9 @@ def may_hide_slow_mode(model: Model, counting: CountingNumbers, point: FixedPoin
         suspects = np.flatnonzero(is_tied)
     if len(suspects) < 2:
         return False
+    limits = _CRITICAL_LOAD * counting.totals
     return any_load_reaches(
-        _CRITICAL_LOAD, graph, suspects, counting.factors, point.marginals, is_tied, least_locked
+        limits, graph, suspects, counting.factors, point.marginals, is_tied, least_locked
     )
 
 

@@ -42,13 +42,16 @@ def probability_sweeps(
     if model.coupling > MAX_EXPONENT * counting.smallest:
         raise OutOfRangeError
     unaries = pruned_unaries(model)
-    return ProbabilitySweeps(model.graph, model.theta, unaries, counting.weights, messages)
+    return ProbabilitySweeps(
+        model.graph, model.theta, unaries, counting.weights, messages, counting.inverse_totals
+    )
 
 
 def log_sweeps(model: Model, counting: CountingNumbers, messages: Floats | None) -> LogSweeps:
     unaries = pruned_unaries(model)
-    floor = message_floor(model, counting.smallest)
-    return LogSweeps(model.graph, model.theta, unaries, counting.weights, messages, floor)
+    floor = message_floor(model, counting)
+    inverses = counting.inverse_totals
+    return LogSweeps(model.graph, model.theta, unaries, counting.weights, messages, floor, inverses)
 
 
 class MessagePassing(Iteration):
@@ -64,7 +67,7 @@ class MessagePassing(Iteration):
         degree = _highest_degree(model.graph)
         self.sweeps = sweeps
         self.is_warm = is_warm
-        self.scale = max(1.0, _GAIN_PER_MESSAGE * min(degree, _HUB_DEGREE) * counting.largest)
+        self.scale = max(1.0, _GAIN_PER_MESSAGE * min(degree, _HUB_DEGREE) * counting.largest_power)
         self.single_noise = self.scale * _SINGLE_NOISE
         self._has_hub = degree > _HUB_DEGREE
         self._fits_in_single = fits_in_single(model, counting)

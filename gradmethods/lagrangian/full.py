@@ -4,7 +4,7 @@
 
 With W = −D⁻¹ = diag(μ/c), that is dL/dθ = W(g − Bᵀν) where BWBᵀν = BWg. B has a normalisation row
 for each variable. For each factor it has every marginalisation row of the first variable, and all
-but one of each other's. Most c_i are negative, so BWBᵀ is indefinite.
+but one of each other's. Where some c_i is negative, BWBᵀ is indefinite.
 """
 
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ from gradmethods.linalg.factorisers import Solve
 from gradmethods.model.counting import CountingNumbers
 from gradmethods.model.graph import FactorGraph
 
-_ZERO_COUNTING = 1e-9  # a c_i is 1 less a sum of weights, so rounding can keep it from being 0
+_ZERO_COUNTING = 1e-9  # of ĉ_i: a c_i is that less a sum of weights, which rounding can leave
 _SMALLEST_SHIFT = 1e-12  # keeps the preconditioner's blocks invertible where rows are redundant
 
 
@@ -43,7 +43,7 @@ class FullSystem:
         shift: float,
         floor: float,
     ) -> None:
-        is_zero = np.abs(counting.variables) < _ZERO_COUNTING
+        is_zero = np.abs(counting.variables) < _ZERO_COUNTING * counting.totals
         if is_zero.any():
             raise NotApplicableError(
                 "the published system needs D⁻¹, which does not exist: variable "
@@ -60,6 +60,7 @@ class FullSystem:
         self._scale = (abs(rows) @ np.abs(self._weights)) ** -0.5
         self._rows = scipy.sparse.diags(self._scale) @ rows
         self._shift = shift
+        self._gain = counting.gain
 
     def _product(self, weights: Floats, shift: float) -> scipy.sparse.csc_matrix:
         product = self._rows @ scipy.sparse.diags(weights) @ self._rows.T
@@ -104,7 +105,7 @@ class FullSystem:
             values = values - self._weights * (self._rows.T @ step)
             residual = self._all_rows @ values
             terms = norm(self._marginals * (abs(self._rows).T @ np.abs(multipliers)))
-            yield Estimate(values, norm(values), norm(residual), terms)
+            yield Estimate(values, norm(values), self._gain * norm(residual), terms)
 
 
 def _independent_rows(graph: FactorGraph, marginals: Floats, floor: float) -> Integers:

@@ -97,7 +97,7 @@ class ReducedSystem:
         if consistency is not None:
             moments += mismatch
         multipliers = self._precisions @ moments
-        if self._counting.smallest < 1:
+        if self._counting.weights.common != 1:
             slot_sizes = np.diff(self._structure.slots.pattern.start)
             multipliers /= np.repeat(self._counting.slots, slot_sizes)
         return evaluate(basis, variables, x), evaluate(basis, slots, multipliers)
@@ -140,9 +140,16 @@ class ReducedSystem:
         forces += sum_onto_variables(graph, w, rho)
         stationarity = seeds[: graph.node_size] - nodes * forces
         consistency, terms = consistency_residual(graph, values, nodes, w)
-        residual = math.hypot(norm(stationarity), norm(consistency))
+        residual = self._residual(stationarity, consistency)
         soft_residual = self._soft_residual(node_values, stationarity, consistency)
         return Estimate(values, size, residual, terms, soft_residual), stationarity, consistency
+
+    def _residual(self, stationarity: Floats, consistency: Floats) -> float:
+        """The size of both, as the change in the gradient that they would cause by themselves."""
+        counting = self._counting
+        if counting.is_general:
+            stationarity = stationarity / counting.state_totals
+        return math.hypot(norm(stationarity), counting.gain * norm(consistency))
 
     def _soft_residual(
         self, node_values: Floats, stationarity: Floats, consistency: Floats

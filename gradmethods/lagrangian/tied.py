@@ -31,7 +31,7 @@ _ROUNDING = 8 * EPSILON  # of the marginals, from which the equations are made
 
 
 class TiedSystem(ReducedSystem):
-    """`sigma` is added to the diagonal of the Hessian.
+    """`sigma` times ĉ is added to the diagonal of the Hessian.
 
     `log_response` says how much each state magnifies its residual, which is then counted that way.
     """
@@ -50,7 +50,7 @@ class TiedSystem(ReducedSystem):
         self._log_response = log_response
 
     def hessian(self) -> BlockMatrix:
-        return self.matrix(self._counting.variables + self._sigma)
+        return self.matrix(self._counting.variables + self._sigma * self._counting.totals)
 
     def _soft_residual(
         self, node_values: Floats, stationarity: Floats, consistency: Floats
@@ -58,8 +58,11 @@ class TiedSystem(ReducedSystem):
         if self._log_response is None:
             return None
         at_slots = self._log_response.take(node_entries(self._graph))
-        at_nodes = np.abs(stationarity) + _ROUNDING * np.abs(node_values)
-        return math.hypot(norm(self._log_response * at_nodes), norm(at_slots * consistency))
+        at_nodes = np.abs(stationarity) / self._counting.state_totals + _ROUNDING * np.abs(
+            node_values
+        )
+        in_slots = self._counting.gain * norm(at_slots * consistency)
+        return math.hypot(norm(self._log_response * at_nodes), in_slots)
 
     def _step(
         self, solve: Solve, stationarity: Floats, consistency: Floats | None
@@ -69,6 +72,7 @@ class TiedSystem(ReducedSystem):
         # Residuals count against √μ, as in M, so that a rare state's are not lost.
         masses = np.append(nodes, nodes.take(node_entries(self._graph)))
         roots = np.sqrt(np.maximum(masses, TINY))
+        roots[:split] *= self._counting.state_totals  # stationarity is ĉ times a change in μ
         no_seeds = frozen(np.zeros(split))
 
         def multiply(step: Floats) -> Floats:

@@ -94,7 +94,7 @@ def _require_settled(solution: Solution, seeds: Floats, tol: float) -> None:
     misfits = np.abs(marginalise(graph, solution.marginals)[is_needed] / masses - 1)
     if solution.counting and solution.fixed_point:
         model, _ = levelled(solution.model)
-        beliefs = belief_sums(model, solution.counting.factors, solution.fixed_point.logs)
+        beliefs = belief_sums(model, solution.counting, solution.fixed_point.logs)
         beliefs[solution.marginals[: graph.node_size] == 0] = -math.inf  # ruled out by masks
         normalise(graph, beliefs)
         misfits += np.abs(beliefs.take(entries) - np.log(masses))

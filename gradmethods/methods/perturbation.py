@@ -133,7 +133,8 @@ class Perturbation(GradientMethod):
         # the reruns as 1/h. Give each of them `tol`.
         reach = min(self.tol ** (1 / self.sides), _longest_reach(solution))
         step = reach / _steepness(solution, direction)
-        rerun_tol = self.tol * seed_size * step / norm(solution.marginals)
+        expected_size = seed_size / (solution.counting.largest_total if solution.counting else 1.0)
+        rerun_tol = self.tol * expected_size * step / norm(solution.marginals)
         if rerun_tol < _HOPELESS_TOL:
             return None
 
@@ -199,11 +200,16 @@ def _longest_reach(solution: Solution) -> float:
 
 
 def _steepness(solution: Solution, direction: Floats) -> float:
-    """The largest change in an exponent for a unit step. A reweighted table's exponent is θ/ρ."""
+    """The largest change in an exponent for a unit step.
+
+    A table's exponent is θ/ρ. A belief's is θ/ĉ, for its own θ and for what its tables pass on.
+    """
     node_size = solution.model.graph.node_size
-    smallest_rho = solution.counting.smallest if solution.counting else 1.0
     in_variables = _largest_magnitude(direction[:node_size])
-    in_tables = _largest_magnitude(direction[node_size:]) / smallest_rho
+    in_tables = _largest_magnitude(direction[node_size:])
+    if solution.counting:
+        in_variables /= solution.counting.smallest_total
+        in_tables /= solution.counting.lightest
     return max(in_variables, in_tables)
 
 

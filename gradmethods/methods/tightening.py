@@ -72,14 +72,16 @@ def softness(solution: Solution) -> float:
 def magnification_of_rare_entries(solution: Solution, g: Floats) -> float:
     """A log loss magnifies the error of a rare entry by 1/μ, unless its log has settled too.
 
-    Newton's method judges by the marginals alone. So do sweeps under weights ρ < 1 on a locked
-    table, whose rare entries settle only as fast as they are likely.
+    Newton's method judges by the marginals alone. So do sweeps under any entropy but Bethe's on a
+    locked table, whose rare entries settle only as fast as they are likely.
     """
     point = solution.fixed_point
-    rho = solution.counting.smallest if solution.counting else 1.0
+    counting = solution.counting
+    rho = counting.smallest if counting else 1.0
+    is_reweighted = rho < 1 or (counting is not None and counting.is_general)
     if point and point.stage is Stage.NEWTON:
         unsettled = g
-    elif rho < 1 and math.tanh(solution.model.coupling / rho) >= 1 - 1 / _LOCKED:
+    elif is_reweighted and math.tanh(solution.model.coupling / rho) >= 1 - 1 / _LOCKED:
         unsettled = g[solution.model.graph.node_size :]
     else:
         return 1.0

@@ -61,7 +61,7 @@ def dense_jacobian(solution: Solution) -> Floats:
     """dμ/dθ = N (Nᵀ diag(c/μ) N)⁻¹ Nᵀ, for a basis N of B's null space over the possible entries.
 
     Where D⁻¹ exists, this is the published D⁻¹Bᵀ(BD⁻¹Bᵀ)⁻¹BD⁻¹ − D⁻¹. The solution must have
-    counting numbers c, as those of Bethe and TRW do.
+    counting numbers c, as those of `Bethe`, `TreeReweighted` and `Counting` do.
     """
     counting = solution.counting
     if counting is None:

@@ -1,10 +1,10 @@
 """The message update in reverse mode, at a fixed point, for any batches, tables and precision.
 
-Forwards, a cavity is n_{α,i} = log μ_i − m_{α→i} and a belief is log μ_i = θ_i + Σ ρ_α m_{α→i}.
+Forwards, a cavity is n_{α,i} = log μ_i − m_{α→i} and a belief is ĉ_i log μ_i = θ_i + Σ ρ_α m_{α→i}.
 The derivative of m_{α→i}(a) by n_{α,j}(b) is μ_α(x_j = b | x_i = a). A bar marks a cotangent,
-dL/d·, and the reverse of each step is
+dL/d·, and b_i is θ_i + Σ ρ_α m_{α→i}. The reverse of each step is
 
-    m̄_{α→i} = ρ_α b̄_i − n̄_{α,i}        b̄_i = seed_i + Σ_α n̄_{α,i}
+    m̄_{α→i} = ρ_α b̄_i − n̄_{α,i}        ĉ_i b̄_i = seed_i + Σ_α n̄_{α,i}
     n̄_{α,j}(b) = seed_{α,j}(b) + Σ_{i≠j} Σ_a μ_α(b | a) m̄_{α→i}(a)
 
 with the seeds μ·(g − E[g]). At the fixed point
@@ -47,11 +47,14 @@ class AdjointUpdate(NamedTuple):
     """Empty where they are all 0."""
     belief_bars: Reals
     cavity_bars: Reals
+    inverse_totals: Reals | None = None
+    """1 / ĉ_i at each state, or None where ĉ = 1."""
 
     def sweep(self, damping: float) -> float:
         """Returns the 2-norm of the undamped changes."""
         fixed = self.marginals, self.node_marginals, self.rho, self.slot_seeds
-        squares = self.order.run(_sweep, *fixed, self.belief_bars, self.cavity_bars, damping)
+        bars = self.belief_bars, self.cavity_bars
+        squares = self.order.run(_sweep, *fixed, *bars, damping, self.inverse_totals)
         return math.sqrt(sum(squares))
 
 
@@ -64,8 +67,15 @@ class Adjoint:
     """
 
     def __init__(
-        self, graph: FlatGraph, marginals: Floats, rho: Weights, seeds: Floats, is_consistent: bool
+        self,
+        graph: FlatGraph,
+        marginals: Floats,
+        rho: Weights,
+        seeds: Floats,
+        is_consistent: bool,
+        inverse_totals: Floats | None = None,
     ) -> None:
+        self._inverse_totals = inverse_totals
         self._graph = graph
         self._plan = plan(graph)
         self._marginals = marginals
@@ -89,12 +99,15 @@ class Adjoint:
             slot_seeds=self._slot_seeds,
             belief_bars=self._belief_bars,
             cavity_bars=self._cavity_bars,
+            inverse_totals=inverse_totals,
         )
 
     def _sum_belief_bars(self) -> None:
         copy(self._seeds[: self._graph.node_size], self._belief_bars)
         if not self._is_zero:
             add_onto_variables(self._graph, self._cavity_bars, UNWEIGHTED, self._belief_bars)
+        if self._inverse_totals is not None:
+            self._belief_bars *= self._inverse_totals
 
     def sweep(self, damping: float) -> float:
         """Returns the 2-norm of the undamped changes."""
@@ -115,6 +128,7 @@ class Adjoint:
         else:
             slot_seeds = packing.pack_slots(self._slot_seeds)
             cavity_bars = slot_seeds.copy()
+        inverses = self._inverse_totals
         return AdjointUpdate(
             order=packing.sweep,
             marginals=marginals,
@@ -123,6 +137,7 @@ class Adjoint:
             slot_seeds=slot_seeds,
             belief_bars=packing.pack_nodes(self._belief_bars),
             cavity_bars=cavity_bars,
+            inverse_totals=None if inverses is None else packing.pack_nodes(inverses),
         )
 
     def adopt(self, single: AdjointUpdate) -> None:
@@ -200,6 +215,7 @@ def _sweep(
     belief_bars: Reals,
     cavity_bars: Reals,
     damping: float,
+    inverse_totals: Reals | None,
 ) -> float:
     """Returns the sum of the squares of the undamped changes."""
     lanes = batches.lanes
@@ -227,12 +243,16 @@ def _sweep(
                 seeded = get_row(new_bars, row, lanes) + get_row(seeds, row, lanes)
                 set_row(new_bars, row, seeded, lanes)
 
+        if inverse_totals is not None:
+            batches.load_nodes(batch, inverse_totals, conditioned)
         own_squares = zero
         for row in range(rows):
             old_bar = get_row(own_cavity_bars, row, lanes)
             change = get_row(new_bars, row, lanes) - old_bar
             move = change * (1 - damping)
             set_row(own_cavity_bars, row, old_bar + move, lanes)
+            if inverse_totals is not None:
+                move *= get_row(conditioned, row, lanes)
             set_row(own_belief_bars, row, get_row(own_belief_bars, row, lanes) + move, lanes)
             own_squares += change * change
         squares += own_squares * batches.is_real(batch)

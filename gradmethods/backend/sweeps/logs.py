@@ -13,8 +13,10 @@ from gradmethods.backend.log_sums import NEGLIGIBLE, RISING
 from gradmethods.backend.moments import sum_onto_variables
 from gradmethods.backend.plan import plan
 from gradmethods.backend.runtime import simd
-from gradmethods.backend.runtime.jit import kernel
+from gradmethods.backend.runtime.jit import inline, kernel
 from gradmethods.backend.runtime.rows import get_row, set_row, work_rows
+from gradmethods.backend.runtime.simd import Width
+from gradmethods.backend.runtime.vector_math import exp, log
 from gradmethods.backend.softmax import exponentials, normalise
 from gradmethods.backend.sweeps.log_factors import (
     Factors,
@@ -34,7 +36,7 @@ _LARGE_MOVE = 1e3  # it costs the running sum of a belief three digits
 class LogSweeps:
     """`unaries` take the place of θ's own, and `log_messages` of None stands for uniform ones.
 
-    No message falls below `floor`.
+    No message falls below `floor`. `inverse_totals` are as in `MessageUpdate`.
     """
 
     def __init__(
@@ -45,7 +47,9 @@ class LogSweeps:
         rho: Weights,
         log_messages: Floats | None,
         floor: float,
+        inverse_totals: Floats | None = None,
     ) -> None:
+        self._inverse_totals = inverse_totals
         self._graph = graph
         self._unaries = unaries
         self._rho = rho
@@ -60,6 +64,8 @@ class LogSweeps:
     def _sum_beliefs(self) -> None:
         self._beliefs = sum_onto_variables(self._graph, self._messages, self._rho.by_factor)
         self._beliefs += self._unaries
+        if self._inverse_totals is not None:
+            self._beliefs *= self._inverse_totals
         normalise(self._graph, self._beliefs)
         self._has_lost_digits = False
 
@@ -71,7 +77,9 @@ class LogSweeps:
         if self._has_lost_digits:
             self._sum_beliefs()
         arguments = self._factors, self._messages, self._beliefs, damping, self._floor
-        results = plan(self._graph).gathered_passes.sweep.run(_sweep, *arguments)
+        results = plan(self._graph).gathered_passes.sweep.run(
+            _sweep, *arguments, self._inverse_totals
+        )
         self._has_lost_digits = any(move > _LARGE_MOVE for _, move in results)
         return max((change for change, _ in results), default=0.0)
 
@@ -79,7 +87,8 @@ class LogSweeps:
         """Sweeps on probabilities in float32, or None where the graph does not pack."""
         tables = cast(Floats, self._factors.scaled.values)
         messages = exponentials(self._messages)
-        return packed_update(self._graph, tables, self._rho, messages, self.beliefs())
+        state = messages, self.beliefs(), self._inverse_totals
+        return packed_update(self._graph, tables, self._rho, *state)
 
     def adopt(self, copy: MessageUpdate) -> None:
         unpack_messages(self._graph, copy, self._messages)
@@ -99,6 +108,19 @@ class LogSweeps:
         return marginals, self._messages, True
 
 
+@inline
+def _normalise_rows(logs: Floats, first: int, count: int, lanes: Width) -> None:
+    peak = simd.fill(-math.inf, lanes)
+    for row in range(first, first + count):
+        peak = simd.maximum(peak, get_row(logs, row, lanes))
+    total = simd.fill(0.0, lanes)
+    for row in range(first, first + count):
+        total += exp(get_row(logs, row, lanes) - peak)
+    log_total = log(total)
+    for row in range(first, first + count):
+        set_row(logs, row, (get_row(logs, row, lanes) - peak) - log_total, lanes)
+
+
 @kernel
 def _sweep(
     start: int,
@@ -109,12 +131,14 @@ def _sweep(
     beliefs: Floats,
     damping: float,
     floor: float,
+    inverse_totals: Floats | None,
 ) -> tuple[float, float]:
     """Returns the largest undamped change at a state that counts, and the largest move of all."""
     lanes = batches.lanes
     work = new_workspace(batches, beliefs)
     message_room = work_rows(beliefs, batches.slot_room, lanes)
     own_beliefs = work_rows(beliefs, batches.slot_room, lanes)
+    own_inverses = work_rows(beliefs, batches.slot_room, lanes)
     largest_change = simd.fill(0.0, lanes)
     largest_move = simd.fill(0.0, lanes)
     for batch in range(start, stop):
@@ -126,6 +150,8 @@ def _sweep(
             cavity = get_row(own_beliefs, row, lanes) - get_row(own_messages, row, lanes)
             set_row(work.log_cavities, row, cavity, lanes)
         sum_onto_log_slots(batches, batch, factors, work)
+        if inverse_totals is not None:
+            batches.load_nodes(batch, inverse_totals, own_inverses)
 
         for position in range(len(shape) - 1):
             first, states = slot_rows(shape, position)
@@ -145,13 +171,19 @@ def _sweep(
                 largest_move = simd.maximum(largest_move, simd.absolute(move))
                 message += move
                 set_row(own_messages, row, message, lanes)
-                set_row(own_beliefs, row, belief + rho * move, lanes)
+                belief_move = rho * move
+                if inverse_totals is not None:
+                    belief_move *= get_row(own_inverses, row, lanes)
+                    largest_move = simd.maximum(largest_move, simd.absolute(belief_move))
+                set_row(own_beliefs, row, belief + belief_move, lanes)
                 peak = simd.maximum(peak, simd.if_above(belief, -math.inf, message, -math.inf))
 
             # A message's scale means nothing, so keep it from drifting.
             for row in range(first, first + states):
                 shifted = get_row(own_messages, row, lanes) - peak
                 set_row(own_messages, row, simd.minimum(shifted, 0.0), lanes)
+            if inverse_totals is not None:  # at powers above 2, a belief's scale would diverge
+                _normalise_rows(own_beliefs, first, states, lanes)
         batches.store_slots(batch, messages, own_messages)
         batches.store_nodes(batch, beliefs, own_beliefs)
     return simd.largest(largest_change), simd.largest(largest_move)

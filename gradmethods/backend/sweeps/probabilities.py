@@ -2,7 +2,9 @@
 
 import math
 
-from gradmethods.arrays import Floats, Integers, frozen
+import numpy as np
+
+from gradmethods.arrays import TINY, Floats, Integers, frozen
 from gradmethods.backend.batches.protocol import Batches, Weights
 from gradmethods.backend.kinds.protocol import Tables
 from gradmethods.backend.layout import FlatGraph
@@ -38,7 +40,9 @@ class ProbabilitySweeps:
         unaries: Floats,
         rho: Weights,
         log_messages: Floats | None,
+        inverse_totals: Floats | None = None,
     ) -> None:
+        self._inverse_totals = inverse_totals
         self._graph = graph
         self._plan = plan(graph)
         self._unaries = unaries
@@ -57,7 +61,8 @@ class ProbabilitySweeps:
         run_spans(_exponentiate_tables, parts, graph.layout.table_start, theta, rho, self._values)
         self._tables = self._plan.tables(frozen(self._values))
         order = self._plan.passes.sweep
-        self._update = MessageUpdate(order, self._tables, rho, self._messages, self._beliefs)
+        state = self._messages, self._beliefs, inverse_totals
+        self._update = MessageUpdate(order, self._tables, rho, *state)
 
     def _start_from(self, log_messages: Floats) -> None:
         depth = max(log_messages.max(initial=0.0), -log_messages.min(initial=0.0))
@@ -69,6 +74,8 @@ class ProbabilitySweeps:
         self._set_beliefs(log_beliefs)
 
     def _set_beliefs(self, logs: Floats) -> None:
+        if self._inverse_totals is not None:
+            logs = logs * self._inverse_totals
         if softmax(self._graph, logs, self._beliefs) < math.log(MIN_BELIEF):
             raise OutOfRangeError
 
@@ -88,11 +95,17 @@ class ProbabilitySweeps:
     def single_copy(self) -> MessageUpdate | None:
         """The same sweeps in float32, or None where the graph does not pack."""
         messages = None if self._is_uniform else self._messages
-        return packed_update(self._graph, self._values, self._rho, messages, self._beliefs)
+        state = messages, self._beliefs, self._inverse_totals
+        return packed_update(self._graph, self._values, self._rho, *state)
 
     def adopt(self, copy: MessageUpdate) -> None:
         """Take its messages. Its beliefs have drifted from them, so they are formed anew."""
         unpack_messages(self._graph, copy, self._messages)
+        if self._inverse_totals is not None:
+            self._is_uniform = False
+            self._start_from(np.log(np.maximum(self._messages, TINY)))
+            self._update = self._update._replace(messages=self._messages)
+            return
         if not self._is_uniform:
             self._set_beliefs(self._unaries)
         self._is_uniform = False
@@ -110,7 +123,12 @@ class ProbabilitySweeps:
 
 
 def packed_update(
-    graph: FlatGraph, tables: Floats, rho: Weights, messages: Floats | None, beliefs: Floats
+    graph: FlatGraph,
+    tables: Floats,
+    rho: Weights,
+    messages: Floats | None,
+    beliefs: Floats,
+    inverse_totals: Floats | None,
 ) -> MessageUpdate | None:
     """Float32 copies of these probabilities. No messages stands for uniform ones."""
     packing = plan(graph).packing
@@ -122,6 +140,7 @@ def packed_update(
         rho=rho,
         beliefs=packing.pack_nodes(beliefs),
         messages=packing.constant_slots(1.0) if messages is None else packing.pack_slots(messages),
+        inverse_totals=None if inverse_totals is None else packing.pack_nodes(inverse_totals),
     )
 
 

@@ -15,14 +15,14 @@ def relax_variables(
     graph: FlatGraph,
     factors: Factors,
     field: Floats,
-    tau: Floats,
+    totals: Floats,
     floor: float,
     beliefs: Floats,
     cavities: Floats,
 ) -> None:
-    """Set each variable's log-belief to (field + Σ ρ m) / (1 + τ), and its cavities to match."""
+    """Set each variable's log-belief to (field + Σ ρ m) / total, and its cavities to match."""
     structure = graph.layout, incidence(graph), plan(graph).single_factors
-    _relax(*structure, factors, field, tau, floor, beliefs, cavities)
+    _relax(*structure, factors, field, totals, floor, beliefs, cavities)
 
 
 @kernel
@@ -32,7 +32,7 @@ def _relax(
     batches: GatheredBatches,
     factors: Factors,
     field: Floats,
-    tau: Floats,
+    totals: Floats,
     floor: float,
     beliefs: Floats,
     cavities: Floats,
@@ -61,7 +61,7 @@ def _relax(
                 beliefs[node + a] += factors.rho.by_factor[factor] * cavities[own + a]
 
         for a in range(states):
-            beliefs[node + a] /= 1 + tau[node]
+            beliefs[node + a] /= totals[node]
         normalise_logs(beliefs, node, states)
         for slot in slots:
             own = layout.message_start[slot]

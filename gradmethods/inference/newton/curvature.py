@@ -31,7 +31,10 @@ _MAX_AMPLIFICATIONS = 120  # each by at least 4/3, which takes the nudge to the 
 
 
 class Curvature:
-    """The negative Hessian M at given marginals, with ties loosened until float64 resolves them."""
+    """The negative Hessian M at given marginals, with ties loosened until float64 resolves them.
+
+    Fields and σ are in units of ĉ_i, so a field of size 1 by itself moves a log-belief by 1.
+    """
 
     def __init__(self, graph: FactorGraph, marginals: Floats, counting: CountingNumbers) -> None:
         self._graph = graph
@@ -68,14 +71,15 @@ class Curvature:
         """
         sigma = STIFFENING
         correct = self._solver(sigma, VANISHING)
-        concave_sigma = 1 - self._counting.variables.min()  # this much makes the objective concave
+        counting = self._counting
+        concave_sigma = (counting.factor_sums / counting.totals).max()  # so that c_i + σ ĉ_i > 0
         while correct is None:
             sigma *= _SIGMA_FACTOR
             if sigma > _SIGMA_FACTOR * concave_sigma:
                 return None  # rounding is at fault
             correct = self._solver(sigma, VANISHING)
 
-        slope = slope + _NUDGE * nudge_pattern(self._graph)
+        slope = slope / counting.state_totals + _NUDGE * nudge_pattern(self._graph)
         beliefs = np.zeros(len(slope))
         for _ in range(_MAX_AMPLIFICATIONS):
             beliefs, cavities = correct(self._force(slope + sigma * beliefs), mismatch)
@@ -86,7 +90,8 @@ class Curvature:
         return None
 
     def _force(self, field: Floats) -> Floats:
-        return covariance_with(self._graph, self._marginals, frozen(field))[0]
+        potentials = frozen(field * self._counting.state_totals)
+        return covariance_with(self._graph, self._marginals, potentials)[0]
 
     def _solver(self, sigma: float, floor: float) -> Correct | None:
         system = TiedSystem(self._graph, self._marginals, self._counting, floor, sigma)

@@ -38,8 +38,8 @@ class Newton:
         self._graph = model.graph
         self._counting = counting
         tables = model.theta[model.graph.node_size :]
-        largest_potential = float(np.abs(tables).max(where=tables > -math.inf, initial=1.0))
-        self._largest_log = largest_potential / counting.smallest
+        largest_potential = np.abs(tables).max(where=tables > -math.inf, initial=counting.heaviest)
+        self._largest_log = float(largest_potential) / counting.lightest
         self._rounding = max(_ROUNDING_PER_LOG * self._largest_log, _LEAST_ROUNDING)
         self._stepper = Stepper(model, counting, self._rounding, max_iterations)
         self.error = math.inf
@@ -57,7 +57,7 @@ class Newton:
         if messages is None:
             beliefs, cavities = self._anneal()
         else:
-            beliefs = belief_sums(self._model, self._counting.factors, messages)
+            beliefs = belief_sums(self._model, self._counting, messages)
             normalise(self._graph, beliefs)
             cavities = beliefs.take(node_entries(self._graph)) - messages
         self._envelope = Envelope(self._model, self._counting)
@@ -80,7 +80,7 @@ class Newton:
     def _anneal(self) -> tuple[Floats, Floats]:
         """Solve loosely at θ/2ᵏ, ..., θ/2, and predict the log-beliefs and cavities at θ."""
         stages = math.ceil(math.log2(self._largest_log))
-        beliefs = belief_sums(self._model, self._counting.factors, None) / 2**stages
+        beliefs = belief_sums(self._model, self._counting, None) / 2**stages
         cavities = beliefs.take(node_entries(self._graph))
         earlier = None
         for stage in range(stages, 0, -1):
@@ -106,7 +106,7 @@ class Newton:
             error = self.error
             log_response = self.log_response
             converged = self._find_maximum(self._with_restored_states(point), tol)
-            least_gain = _RESTORED_MASS * len(point.beliefs)
+            least_gain = _RESTORED_MASS * len(point.beliefs) * self._counting.heaviest
             if not (converged and self._point.value > point.value + least_gain):
                 self._point = point
                 self.error = error
@@ -124,7 +124,7 @@ class Newton:
         """Climb, and step off each saddle, where a symmetric model has no slope to follow."""
         self.log_response = None
         while self._climb(point, tol, is_stage):
-            if is_stage and self._stepper.sigma <= tol:
+            if is_stage and self._stepper.relative_sigma <= tol:
                 return True  # M + στ was definite for so small a σ that no check is needed
             point = self._point
             curvature = Curvature(self._graph, point.marginals, self._counting)

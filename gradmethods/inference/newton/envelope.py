@@ -49,11 +49,12 @@ class Envelope:
         self._rho = counting.factors
         self._unaries = pruned_unaries(model)
         self._factors = prepare_factors(model.graph, model.theta, counting.weights)
-        self.floor = message_floor(model, counting.smallest)
+        self.floor = message_floor(model, counting)
         self.possible = self._unaries > -math.inf
         weights = np.repeat(counting.variables, self._graph.cardinalities)
         self.tau = np.maximum(-weights, 0.0)
         self._concave_weights = np.maximum(weights, 0.0)
+        self._totals = counting.state_totals + self.tau  # the ĉ of the concave problem
 
     def finite(self, logs: Floats) -> Floats:
         """`logs` with 0 at the impossible states."""
@@ -85,5 +86,6 @@ class Envelope:
         field = self._unaries + self.tau * self.finite(reference)
         beliefs = np.empty(len(field))
         cavities = cavities.copy()
-        relax_variables(self._graph, self._factors, field, self.tau, self.floor, beliefs, cavities)
+        fixed = self._factors, field, self._totals, self.floor
+        relax_variables(self._graph, *fixed, beliefs, cavities)
         return self.evaluate(reference, beliefs, cavities)

@@ -46,7 +46,7 @@ class Linearisation:
         self._graph = graph
         self._counting = counting
         self._entries = node_entries(graph)
-        beliefs = belief_sums(model, counting.factors, messages)
+        beliefs = belief_sums(model, counting, messages)
         normalise(graph, beliefs)
         self._origins = self._likeliest_entries(beliefs)
         self.messages = messages - messages[self._origins]
@@ -73,7 +73,7 @@ class Linearisation:
         self.plain_rise = np.where(is_far | is_growing_outside, rise, 0.0)
         """The rise of the entries that take plain updates, and 0 elsewhere."""
 
-        sizes = sum_onto_variables(graph, np.abs(self.messages), counting.factors) + np.abs(beliefs)
+        sizes = self._onto_beliefs(np.abs(self.messages)) + np.abs(beliefs)
         self.rounding = EPSILON * (1 + np.where(beliefs > -math.inf, sizes, 0.0))
         """The rounding of each log-belief, from the sizes of the logs that add up to it."""
         is_clear = np.abs(self.rise) > _NOISE * self.rounding.take(self._entries)
@@ -106,10 +106,11 @@ class Linearisation:
         return self._anchored(marginalise(graph, tables) / self._sums - slot_beliefs)
 
     def _onto_beliefs(self, messages: Floats) -> Floats:
-        return sum_onto_variables(self._graph, messages, self._counting.factors)
+        counting = self._counting
+        return sum_onto_variables(self._graph, messages, counting.factors) / counting.state_totals
 
     def pushed_by(self, field: Floats) -> Floats:
-        """The rise that a change in the variables' log-potentials would cause."""
+        """The rise that a change of ĉ · `field` in the variables' log-potentials would cause."""
         return self._change_in_rise(field, 0.0)
 
     def response(self, messages: Floats, field: Floats | float) -> Floats:

@@ -73,23 +73,29 @@ class Stepper:
     def solves_left(self) -> int:
         return self._max_solves - self.solves
 
+    @property
+    def relative_sigma(self) -> float:
+        """σ, counted for more where ĉ is small, since στ must be small beside M."""
+        return self.sigma * self._counting.gain
+
     def outer_step(self, envelope: Envelope, point: Point) -> Step:
         """The step up G from `point`. It raises σ until M + στ is positive definite."""
         lag = envelope.lag(point)
         direction = self._outer_direction(point, lag)
         masses = point.marginals[: self._graph.node_size]
-        move = np.where(masses > RARE, (1 - self.sigma) * direction.beliefs, _RARE_STEP * lag)
+        rise = lag / self._counting.state_totals  # what a plain update adds to a log-belief
+        move = np.where(masses > RARE, (1 - self.sigma) * direction.beliefs, _RARE_STEP * rise)
         ceiling = np.maximum(point.beliefs + _MAX_LOG_RISE, math.log(RARE))
         reference = np.clip(point.beliefs + move, envelope.floor, ceiling)
 
         marginal_move = float(np.abs(masses * direction.beliefs).max(initial=EPSILON))
-        rise_outside_system = lag.max(where=masses <= RARE, initial=0.0)
+        rise_outside_system = rise.max(where=masses <= RARE, initial=0.0)
         rise_inside_system = move.max(where=masses > RARE, initial=0.0)
         return Step(
             beliefs=direction.beliefs,
             cavities=direction.cavities,
             reference=np.where(envelope.possible, reference, -math.inf),
-            sigma=self.sigma,
+            sigma=self.relative_sigma,
             error=max(marginal_move, point.inconsistency),
             log_move=np.abs(move).max(where=masses > NEGLIGIBLE, initial=0.0),
             is_rising=rise_outside_system > RISING or rise_inside_system > _STEEP_RISE,
@@ -142,16 +148,22 @@ class Stepper:
     def _lowest_acceptable_value(self, point: Point, step: Step) -> float:
         # The point is not fully settled, so its value is too high by about mismatch · step.
         excess = float(np.abs(point.mismatch * step.cavities).sum())
-        return point.value - self._value_noise(point) - min(excess, _MAX_EXCESS)
+        return (
+            point.value
+            - self._value_noise(point)
+            - min(excess, _MAX_EXCESS * self._counting.heaviest)
+        )
 
     def _value_noise(self, point: Point) -> float:
-        return _VALUE_ROUNDING * (abs(point.value) + self._graph.n_factors)
+        return _VALUE_ROUNDING * (
+            abs(point.value) + self._graph.n_factors * self._counting.heaviest
+        )
 
     def _widen_trust_region(self) -> None:
-        self.sigma = self.sigma / _SIGMA_FACTOR if self.sigma > _VANISHING_SIGMA else 0.0
+        self.sigma = self.sigma / _SIGMA_FACTOR if self.relative_sigma > _VANISHING_SIGMA else 0.0
 
     def _shrink_trust_region(self) -> None:
-        self.sigma = min(1.0, max(_SIGMA_FACTOR * self.sigma, SMALL_SIGMA))
+        self.sigma = min(1.0, max(_SIGMA_FACTOR * self.sigma, SMALL_SIGMA / self._counting.gain))
 
     def _line_search(self, envelope: Envelope, point: Point, direction: _Direction) -> Point:
         """The longest step that does not raise the dual, or else the same point."""

@@ -51,7 +51,7 @@ class StiffNewton:
         self._has_hard_zeros = model.coupling == math.inf
         self._factors = prepare_factors(model.graph, model.theta, counting.weights)
         self._max_iterations = min(max_iterations, _MAX_STEPS)
-        self._floor = message_floor(model, counting.smallest)
+        self._floor = message_floor(model, counting)
         self.iterations = 0
 
     def run(self, messages: Floats, tol: float) -> FixedPoint | None:
@@ -88,7 +88,10 @@ class StiffNewton:
             is_stationary = _is_stationary(state, step, sigma)
             if is_maximum and is_settled and is_stationary and _is_within(state, step, tol):
                 return self._fixed_point(state, solve)
-            messages += step / max(1.0, np.abs(step).max())
+            length = np.abs(step).max()
+            if self._counting.gain > 1:  # a belief can then move much further than its messages
+                length = max(length, state.largest_log_move(step))
+            messages += step / max(1.0, length)
         return None
 
     def _linearised(self, messages: Floats) -> Linearisation:

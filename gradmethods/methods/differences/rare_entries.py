@@ -184,11 +184,12 @@ def largest_log_slope(solution: Solution, slopes: Floats) -> float:
 
 
 def _weights(solution: Solution, entries: Integers) -> Floats:
-    """How much θ must rise to raise each entry's log-marginal by 1: ρ in a reweighted table."""
+    """How much θ must rise to raise each entry's log-marginal by 1: ρ in a table, and else ĉ."""
     graph = solution.model.graph
     weights = np.ones(len(entries))
     if solution.counting is not None:
         is_in_table = entries >= graph.node_size
+        weights[~is_in_table] = solution.counting.state_totals[entries[~is_in_table]]
         weights[is_in_table] = solution.counting.factors[_factors_of(graph, entries[is_in_table])]
     return weights
 
