@@ -5,12 +5,14 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from hostile_numbers import Numbers, random_numbers
 
 import gradmethods as gm
 
 MASKS = (-np.inf, -1e4, -1e9, -1e12, float(np.finfo(np.float32).min))
 LOSSES = ("everywhere", "nodes", "one entry", "log", "log of tables")
 PACKED_GRID = 12  # the side of a grid that is large enough for sweeps in float32
+FIRST_COUNTING_SEED = 100_000_000  # from here on, the inference is `Counting`
 
 
 class Builder:
@@ -205,6 +207,13 @@ def rare_states(builder, _rho):
         unary[state] -= pick(builder.rng, [10, 30, 100, 360, 500, 680])
 
 
+def tied_tree(builder, _rho):
+    """Under general counting numbers even a forest can have saddles and soft modes."""
+    rng = builder.rng
+    edges = [(int(rng.integers(k)), k) for k in range(1, rng.integers(2, 7))]
+    add_block(builder, edges, pick(rng, [1, 3, 20]) * rng.uniform(0.3, 1.3))
+
+
 FAMILIES = [tied, tied, near_critical, near_critical, strong, masked, loops_of_zeros, rare_states]
 
 
@@ -222,9 +231,21 @@ class Case:
     algorithm: str
     start_scale: float | None
     """A warm start comes from the solution at this multiple of θ."""
+    numbers: Numbers | None = None
+    """Those of `whole`, which take the place of `rho`."""
+    scale: float = 1.0
+    """The solver gets θ and the numbers times this, which leaves the marginals as they are."""
+
+    def weights(self, graph):
+        """ρ and the totals ĉ on the graph of `model` or `whole`. Either may be None."""
+        if self.numbers:
+            return self.numbers.factors[: graph.n_factors], self.numbers.totals[: graph.n_variables]
+        return None if self.rho is None else np.full(graph.n_factors, self.rho), None
 
     @property
     def inference(self):
+        if self.numbers:
+            return self.numbers.inference(self.whole.graph, self.scale, self.algorithm)
         if self.rho is None:
             return gm.MeanField()
         if self.rho == 1:
@@ -232,11 +253,12 @@ class Case:
         return gm.TreeReweighted(self.rho, algorithm=self.algorithm)
 
     def solve(self):
+        model = gm.Model(self.whole.graph, self.scale * self.whole.theta)
         start = None
         if self.start_scale:
-            scaled = gm.Model(self.whole.graph, self.start_scale * self.whole.theta)
+            scaled = gm.Model(model.graph, self.start_scale * model.theta)
             start = gm.infer(scaled, self.inference, 1e-6)
-        return gm.infer(self.whole, self.inference, self.inference_tol, start)
+        return gm.infer(model, self.inference, self.inference_tol, start)
 
     def loss_gradient(self, marginals, rng):
         graph = self.model.graph
@@ -266,13 +288,16 @@ def make_case(seed):
         family = unevenly_tied
     if family is strong and cycle % 2:
         family = mixed_shapes
-    rho = pick(rng, [1.0, 1.0, 1.0, 0.8, 0.5, None])
+    is_counting = seed >= FIRST_COUNTING_SEED
+    if is_counting and family in (tied, near_critical) and cycle % 3 == 0:
+        family = tied_tree
+    rho = pick(rng, [0.3, 0.7, 1, 1, 1.5, 3] if is_counting else [1.0, 1.0, 1.0, 0.8, 0.5, None])
     builder = Builder(rng, pick(rng, [2, 2, 3]))
     family(builder, rho)
     model = builder.model()
     if rng.random() < 0.25:
         builder.add_random_grid(PACKED_GRID, 0.5)
-    return Case(
+    case = Case(
         family.__name__,
         model,
         builder.model(),
@@ -283,3 +308,7 @@ def make_case(seed):
         algorithm=pick(rng, ["auto"] * 4 + ["newton"]),
         start_scale=pick(rng, [None] * 12 + [0.3, 0.99, 1.5]),
     )
+    if is_counting:
+        case.numbers = random_numbers(rng, model.graph, case.whole.graph, rho)
+        case.scale = pick(rng, [1, 1, 1, 2**-12, 1 / 8, 4, 64])
+    return case

@@ -28,6 +28,7 @@ SOFT_ZERO = -300  # and takes this log-weight; a loop can give its states the fo
 SETTLED = 1e-25  # a Newton step this short leaves an error that float64 cannot see
 FLAT = 1e-20  # a curvature this small comes only from the soft zeros
 MASSLESS = 1e-25  # a state below this is on the boundary, and is no direction of the Hessian
+MOST_BITS = 8 * BITS  # for counting numbers far apart, whose soft zeros are deeper still
 MAX_STEPS = 80  # of Newton's method; more would decide a few more cases, and slow the search
 LONGEST_MOVE = 0.1  # of a marginal in one step, to stay where the linearisation holds
 
@@ -40,17 +41,22 @@ class Truth:
     """The smallest pivot of the negative Hessian: positive at a strict maximum."""
 
 
-def find_truth(solution, g, rho, sweeps=0):
+def find_truth(solution, g, rho, sweeps=0, totals=None):
     """The fixed point next to `solution`, and dL/dθ there. `rho` is None for mean field.
 
+    `totals` has c_i + Σ ρ_α for each variable, and is 1 by default.
     `sweeps` damped updates come first, which bring vanished states to the depth of the soft zeros.
     """
     graph = solution.model.graph
     largest = np.abs(g).max(initial=1.0)
+    bits = BITS
+    if totals is not None:
+        spread = weight_of_zeros(rho, totals) / min(rho.min(), totals.min())
+        bits = min(int(BITS * spread), MOST_BITS)
     # Converting a float to high precision can set the overflow flag, though nothing overflows.
-    with gmpy2.context(precision=BITS + int(math.log2(largest))), np.errstate(over="ignore"):
-        updates = MeanFieldUpdates(graph) if rho is None else MessageUpdates(graph, exact(rho))
-        theta = softened(solution.model)
+    with gmpy2.context(precision=bits + int(math.log2(largest))), np.errstate(over="ignore"):
+        updates = MeanFieldUpdates(graph) if rho is None else MessageUpdates(graph, rho, totals)
+        theta = softened(solution.model, weight_of_zeros(rho, totals))
         x = updates.start(solution)
         for _ in range(sweeps):
             x = (x + updates.apply(x, theta)) / 2
@@ -67,11 +73,11 @@ def find_truth(solution, g, rho, sweeps=0):
     return Truth(marginals.astype(float), gradient.astype(float), float(curvature))
 
 
-def objective(model, marginals, rho):
+def objective(model, marginals, rho, totals=None):
     """θ·μ + H(μ) at the given marginals. `rho` is None for mean field."""
     graph = model.graph
     rho = np.zeros(graph.n_factors) if rho is None else rho
-    variables = np.ones(graph.n_variables)
+    variables = np.ones(graph.n_variables) if totals is None else totals.copy()
     for weight, scope in zip(rho, graph.scopes, strict=True):
         variables[list(scope)] -= weight
     terms = []
@@ -89,11 +95,16 @@ def blocks_of(graph):
     return nodes + [graph.factor_view(indices, f) for f in range(graph.n_factors)]
 
 
-def softened(model):
+def weight_of_zeros(rho, totals):
+    """A soft zero must be deeper in proportion to the entropy that pulls against it."""
+    return 1.0 if totals is None else max(1.0, rho.max(), totals.max())
+
+
+def softened(model, weight=1.0):
     theta = exact(model.theta)
     for block in blocks_of(model.graph):
         depths = theta[block] - theta[block].max()
-        theta[block] = np.where(depths < -MASK_DEPTH, gmpy2.mpfr(SOFT_ZERO), depths)
+        theta[block] = np.where(depths < -MASK_DEPTH, gmpy2.mpfr(SOFT_ZERO * weight), depths)
     return theta
 
 
@@ -150,10 +161,11 @@ class Updates:
 
 
 class MessageUpdates(Updates):
-    """Belief propagation with the weights ρ. The unknowns are the messages."""
+    """Belief propagation with the weights ρ and the totals ĉ. The unknowns are the messages."""
 
-    def __init__(self, graph, rho):
-        self.rho = rho
+    def __init__(self, graph, rho, totals=None):
+        self.rho = exact(rho)
+        self.totals = exact(np.ones(graph.n_variables) if totals is None else totals)
         self.slots = []  # (factor, axis, variable) for each message
         self.of_factor = [[] for _ in range(graph.n_factors)]
         self.of_variable = [[] for _ in range(graph.n_variables)]
@@ -180,7 +192,7 @@ class MessageUpdates(Updates):
         logs = [theta[node] for node in self.nodes]
         for s, (f, _, i) in enumerate(self.slots):
             logs[i] = logs[i] + self.rho[f] * self.logs(x, s)
-        return logs
+        return [each / total for each, total in zip(logs, self.totals, strict=True)]
 
     def marginals(self, x, theta):
         beliefs = self.beliefs(x, theta)
@@ -208,16 +220,17 @@ class MessageUpdates(Updates):
                 joint = summed_onto(marginals[self.tables[f]], axis, other_axis)
                 conditional = joint / joint.sum(axis=1, keepdims=True)
                 by_cavity = (conditional[1:] - conditional[0])[:, 1:]
-                for source in self.of_variable[self.slots[other][2]]:
-                    weight = self.rho[self.slots[source][0]]
+                variable = self.slots[other][2]
+                for source in self.of_variable[variable]:
+                    weight = self.rho[self.slots[source][0]] / self.totals[variable]
                     if source == other:
                         weight = weight - 1  # a cavity leaves out the factor's own message
                     jacobian[self.places[s], self.places[source]] += weight * by_cavity
         return jacobian
 
     def negative_hessian(self, marginals, _theta):
-        counts = [1 - sum(self.rho[self.slots[s][0]] for s in slots) for slots in self.of_variable]
-        hessian = self.node_curvatures(marginals, counts)
+        sums = [sum(self.rho[self.slots[s][0]] for s in slots) for slots in self.of_variable]
+        hessian = self.node_curvatures(marginals, self.totals - sums)
         states, rows = self.statistics(marginals)
         for f, scope in enumerate(self.scopes):
             table = marginals[self.tables[f]]

@@ -1,12 +1,13 @@
 """Hunts for wrong numbers: holds `infer` and every method against answers in high precision.
 
-Usage: python tests/search.py [--minutes 10] [--first SEED] [SEED ...]
+Usage: python tests/search.py [--minutes 10] [--first SEED] [--counting] [SEED ...]
 """
 
 import argparse
 import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 import sys
 import time
@@ -15,12 +16,16 @@ from types import SimpleNamespace
 
 import numpy as np
 import precise
-from hostile_models import make_case
+from hostile_models import FIRST_COUNTING_SEED, make_case
 from precise_algebra import UndecidedError
 
 import gradmethods as gm
 
 METHODS = (gm.Auto, gm.Perturbation, gm.BackBP, gm.Cholesky, gm.Symmlq)
+ON_THE_FULL_SYSTEM = {
+    f"{method.__name__} in full": functools.partial(method, system="full")
+    for method in (gm.Cholesky, gm.Symmlq)
+}
 SLACK = 10  # the contract allows a gradient's error to be this multiple of `tol`
 FLOOR = 1e-11  # or this much of ‖μ·g‖ times the size of θ
 OBJECTIVE_MARGIN = 0.01  # more than marginals that are slightly off the polytope can gain
@@ -44,14 +49,12 @@ def examine(seed, **changes):
         return findings
     entries = entries_of_part(case)
     part = SimpleNamespace(model=case.model, marginals=solution.marginals[entries])
-    rho = None
     if case.rho is not None:
-        rho = np.full(case.model.graph.n_factors, case.rho)
         part.messages = solution.messages[: case.model.graph.message_size]
     check_log_partition(case, solution, findings)
 
     g = case.loss_gradient(part.marginals, np.random.default_rng(seed))
-    truth = nearby_truth(case, part, g, rho)
+    truth = nearby_truth(case, part, g)
     if truth is None:
         findings.refusals.append("the oracle")
         return findings
@@ -64,23 +67,25 @@ def examine(seed, **changes):
     return findings
 
 
-def nearby_truth(case, part, g, rho):
+def nearby_truth(case, part, g):
     """None where Newton's method finds nothing, or strays to a saddle or to a lower maximum."""
+    rho, totals = case.weights(case.model.graph)
     for sweeps in (0, 100):
         with contextlib.suppress(UndecidedError):
-            truth = precise.find_truth(part, g, rho, sweeps)
+            truth = precise.find_truth(part, g, rho, sweeps, totals)
             if np.abs(part.marginals - truth.marginals).max() <= case.inference_tol:
                 return truth
-            if truth.curvature > 0 and not is_lower(case.model, truth, part, rho):
+            if truth.curvature > 0 and not is_lower(case.model, truth, part, rho, totals):
                 return truth
     return None
 
 
-def is_lower(model, first, second, rho):
+def is_lower(model, first, second, rho, totals):
     """Whether the objective is clearly lower at the marginals of `first` than at `second`'s."""
-    softened = gm.Model(model.graph, precise.softened(model).astype(float))
-    at_first = precise.objective(softened, first.marginals, rho)
-    at_second = precise.objective(softened, second.marginals, rho)
+    theta = precise.softened(model, precise.weight_of_zeros(rho, totals))
+    softened = gm.Model(model.graph, theta.astype(float))
+    at_first = precise.objective(softened, first.marginals, rho, totals)
+    at_second = precise.objective(softened, second.marginals, rho, totals)
     return at_first < at_second - OBJECTIVE_MARGIN
 
 
@@ -93,21 +98,21 @@ def entries_of_part(case):
 
 def check_log_partition(case, solution, findings):
     graph = case.whole.graph
-    rho = None if case.rho is None else np.full(graph.n_factors, case.rho)
     # Offsets of whole blocks are set aside, since they would magnify the marginals' rounding.
     theta = case.whole.theta.copy()
     offset = 0.0
     for block in precise.blocks_of(graph):
         offset += theta[block].max()
         theta[block] -= theta[block].max()
-    value = offset + precise.objective(gm.Model(graph, theta), solution.marginals, rho)
+    value = offset + precise.objective(
+        gm.Model(graph, theta), solution.marginals, *case.weights(graph)
+    )
     # The objective is off the polytope to first order, with multipliers of up to about 100.
     allowed = 100 * max(solution.error, 1e-11) + 1e-14 * abs(offset)
     findings.checked.append("log_partition")
-    if not abs(solution.log_partition - value) <= allowed:
-        findings.faults.append(
-            f"log Z is {solution.log_partition:.12g}, the objective {value:.12g}"
-        )
+    log_partition = solution.log_partition / case.scale
+    if not abs(log_partition - value) <= allowed:
+        findings.faults.append(f"log Z is {log_partition:.12g}, the objective {value:.12g}")
 
 
 def check_marginals(case, part, truth, findings):
@@ -124,24 +129,27 @@ def check_gradients(case, solution, g, truth, findings):
     whole_g = np.zeros(case.whole.graph.size)
     whole_g[entries] = g
     right = np.zeros(len(whole_g))
-    right[entries] = truth.gradient
+    right[entries] = truth.gradient / case.scale
     size = np.linalg.norm(right)
     has_mass = (truth.marginals > 1e-16) & (np.abs(case.model.theta) < precise.MASK_DEPTH)
-    magnitude = np.abs(case.model.theta[has_mass]).max(initial=1.0)
+    magnitude = np.abs(case.scale * case.model.theta[has_mass]).max(initial=1.0)
     floor = FLOOR * magnitude * np.linalg.norm(solution.marginals * whole_g)
-    for method in METHODS:
+    methods = {method.__name__: method for method in METHODS}
+    if case.numbers:
+        methods |= ON_THE_FULL_SYSTEM
+    for name, method in methods.items():
         try:
             gradient = method(case.method_tol).gradient(solution, whole_g)
         except gm.NotApplicableError:
             continue
         except gm.ConvergenceError:
-            findings.refusals.append(method.__name__)
+            findings.refusals.append(name)
             continue
-        findings.checked.append(method.__name__)
+        findings.checked.append(name)
         error = np.linalg.norm(gradient.values - right)
         if not error <= max(SLACK * case.method_tol * size, floor, precise.MASSLESS):
             findings.faults.append(
-                f"{method.__name__}({case.method_tol:g}) is off by {error / size:.1e}, "
+                f"{name}({case.method_tol:g}) is off by {error / size:.1e}, "
                 f"and estimates {gradient.error_estimate:.1e}"
             )
 
@@ -152,14 +160,16 @@ def main():
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--first", type=int, default=0, help="the seed to begin with")
     parser.add_argument("--refusals", action="store_true", help="list what raised, too")
+    parser.add_argument("--counting", action="store_true", help="go through the seeds of Counting")
     options = parser.parse_args()
+    first = options.first + (FIRST_COUNTING_SEED if options.counting else 0)
 
     deadline = time.monotonic() + 60 * options.minutes
     checked = collections.Counter()
     refused = collections.Counter()
     models = 0
     faults = 0
-    for seed in options.seeds or itertools.count(options.first):
+    for seed in options.seeds or itertools.count(first):
         if time.monotonic() > deadline:
             break
         findings = examine(seed)
@@ -172,7 +182,10 @@ def main():
             lines = [*lines, f"refused by {', '.join(findings.refusals)}"]
         for line in lines:
             case = make_case(seed)
-            print(f"seed {seed}, {case.family}, rho={case.rho}, {case.loss}: {line}", flush=True)
+            entropy = f"rho={case.rho}"
+            if case.numbers:
+                entropy += f", {case.numbers.style}, scale={case.scale:g}"
+            print(f"seed {seed}, {case.family}, {entropy}, {case.loss}: {line}", flush=True)
     print(f"{models} models, {faults} wrong numbers")
     print(f"checked: {dict(checked)}")
     print(f"raised: {dict(refused)}")
