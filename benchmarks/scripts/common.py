@@ -7,7 +7,8 @@ import numpy as np
 import gradmethods as gm
 from gradmethods.study.environment import environment
 
-TOLERANCES = (3e-5, 2e-5, 1e-5, 7e-6, 5e-6, 3e-6, 2e-6, 1.5e-6, 1e-6, 5e-7, 2e-7, 1e-7)
+_STEPS = (7, 5, 3, 2, 1.5, 1)
+TOLERANCES = tuple(float(f"{step}e-{power}") for power in range(4, 8) for step in _STEPS)
 """Tried in turn, for the loosest that reaches a target error."""
 
 INFERENCE_SLACK = 3
@@ -45,6 +46,14 @@ def best_time(call, budget=TURN_SECONDS, repeats=2):
         call()
         times.append(time.perf_counter() - started)
     return min(times)
+
+
+def best_times_in_turns(calls):
+    """The best time of each call. They take turns, so that all see the same machine."""
+    for call in calls:
+        call()
+    rounds = [[best_time(call) for call in calls] for _ in range(ROUNDS)]
+    return np.min(rounds, axis=0)
 
 
 def print_header(title, *columns):

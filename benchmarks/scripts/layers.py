@@ -4,12 +4,10 @@ import functools
 import itertools
 
 import jax
-import numpy as np
 import torch
 from common import (
-    ROUNDS,
     TOLERANCES,
-    best_time,
+    best_times_in_turns,
     node_loss,
     print_environment,
     print_header,
@@ -38,14 +36,6 @@ GRAPH = MODEL.graph
 METHOD = gm.BackBP(TARGET)
 # Copied, as the frameworks' arrays are, since zeros that were never written are quicker to read.
 G = node_loss(GRAPH).copy()
-
-
-def best_times_in_turns(calls):
-    """The best time of each call. They take turns, so that all see the same machine."""
-    for call in calls:
-        call()
-    rounds = [[best_time(call) for call in calls] for _ in range(ROUNDS)]
-    return np.min(rounds, axis=0)
 
 
 def torch_step(theta, g):

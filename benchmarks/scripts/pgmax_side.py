@@ -85,7 +85,8 @@ def main():
         jnp.asarray(weights),
         inferer.init().ftov_msgs,
     )
-    reference = np.concatenate([case["reference"][:node_size], case["reference"][entries]])
+    reference = case["reference"]
+    statistics = np.concatenate([case["statistics"][:node_size], case["statistics"][entries]])
 
     def compile_gradient(iterations):
         def loss(evidence, potentials, weights, messages):
@@ -97,7 +98,8 @@ def main():
         return lambda: jax.block_until_ready(gradient(*arguments))
 
     def error_after(iterations):
-        gradient = np.concatenate(compile_gradient(iterations)())
+        by_entry = np.concatenate(compile_gradient(iterations)())
+        gradient = np.bincount(statistics, by_entry)[1:]  # not timed
         return np.linalg.norm(gradient - reference) / np.linalg.norm(reference)
 
     iterations, error = fewest_iterations(error_after, float(case["target"]))

@@ -66,6 +66,8 @@ CASES = {
     "512x512x5": lambda: gm.FactorGraph.grid(512, 512, 5),
     "64x64x21": lambda: gm.FactorGraph.grid(64, 64, 21),
     "24x24x64": lambda: gm.FactorGraph.grid(24, 24, 64),
+    "64x64x21-potts": lambda: gm.FactorGraph.grid(64, 64, 21, gm.Potts()),
+    "24x24x64-potts": lambda: gm.FactorGraph.grid(24, 24, 64, gm.Potts()),
     "mixed-cardinalities": mixed_cardinalities,
     "plaquettes": plaquettes,
     "random-higher-order": random_higher_order,
@@ -94,15 +96,18 @@ def confirmed_reference(model, g):
 
 
 def save_case(path, model, g, reference):
-    """Writes what `pgmax_side.py` reads."""
-    graph = model.graph
+    """Writes what `pgmax_side.py` reads. PGMax has only dense tables, so it is given those."""
+    dense = model.dense()
+    graph = dense.graph
+    statistics = model.graph.expand(np.arange(1, model.graph.size + 1)).astype(int)
     np.savez(
         path,
         cardinalities=graph.cardinalities,
         table_start=graph.layout.table_start,
         slot_start=graph.layout.slot_start,
         slot_variable=graph.layout.slot_variable,
-        theta=model.theta,
+        theta=dense.theta,
+        statistics=statistics,  # of each dense entry, counted from 1; it is 0 beyond a band
         g=g[: graph.node_size],
         reference=reference,
         target=TARGET,
