@@ -2,24 +2,26 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gradmethods.arrays import Floats, frozen, require_count
-from gradmethods.backend.layout import incidence, node_entries
-from gradmethods.backend.moments import product_tables
+from gradmethods.backend.layout import incidence
 from gradmethods.backend.softmax import exponentials, normalise
+from gradmethods.backend.sweeps.expectations import factors_of, product_marginals
 from gradmethods.backend.sweeps.mean_field import sweep_mean_field
 from gradmethods.errors import ConvergenceError
-from gradmethods.inference.base import Solution, rounding_error, shortfall
+from gradmethods.inference.base import Inference, Solution, rounding_error, shortfall
 from gradmethods.inference.confirmation import NEAR_EXACT, UnconfirmedError, confirm
 from gradmethods.inference.driver import Driver, Iteration
+from gradmethods.inference.expansion import dense_model
 from gradmethods.inference.fixed_point import FixedPoint, Stage
 from gradmethods.inference.progress import Verdict
 from gradmethods.inference.slow_modes import has_tied_neighbours
+from gradmethods.memo import memoised
 from gradmethods.model.conditioning import UNDERFLOW_DEPTH, levelled
 from gradmethods.model.graph import FactorGraph
 from gradmethods.model.model import Model
@@ -43,6 +45,7 @@ class MeanField:
     """
 
     has_symmetric_jacobian: ClassVar[bool] = True
+    needs_tables: ClassVar[bool] = False
 
     max_iterations: int = 100_000
 
@@ -58,7 +61,8 @@ class MeanField:
             start: A solution on the same graph. If it is one of mean field, it is the start.
 
         Returns:
-            A solution in which each table is the product of its variables' marginals.
+            A solution in which the variables are independent, so each table is the product of its
+            variables' marginals.
 
         Raises:
             NotApplicableError: There is a hard zero between possible states, which makes the
@@ -93,7 +97,7 @@ class _MeanFieldSolution(Solution):
     def __init__(
         self,
         model: Model,
-        inference: MeanField,
+        inference: Inference,
         point: FixedPoint,
         bound: float,
         error: float,
@@ -116,9 +120,24 @@ class _MeanFieldSolution(Solution):
     def _own(self, marginals: ArrayLike) -> Floats:
         return frozen(np.asarray(marginals))  # fresh from the solver, so nobody else holds it
 
+    def dense(self) -> Solution:
+        return self._with_tables() if self.model.graph.structure else self
+
+    @memoised
+    def _with_tables(self) -> Solution:
+        model = dense_model(self.model, f"the dense form of a solution of {self.inference!r}")
+        marginals = product_marginals(model.graph, self.marginals[: model.graph.node_size])
+        assert self.fixed_point is not None
+        point = replace(self.fixed_point, marginals=marginals)
+        return _MeanFieldSolution(
+            model, self.inference, point, self.log_partition, self.error, self.iterations
+        )
+
     def hessians(self, shifts: tuple[float, ...]) -> Iterator["DefiniteSystem"]:
         from gradmethods.lagrangian.mean_field import MeanFieldSystem  # SciPy is slow to import
 
+        if self.model.graph.structure:
+            raise self._lacks("has a Hessian only with a table for each factor: call dense() first")
         yield MeanFieldSystem(self.model, self.marginals)
 
 
@@ -128,7 +147,7 @@ class _CoordinateAscent(Iteration):
     def __init__(
         self, graph: FactorGraph, theta: Floats, unaries: Floats, start: Floats | None
     ) -> None:
-        self._fixed = graph.layout, incidence(graph), theta, unaries
+        self._fixed = factors_of(graph, theta), incidence(graph), unaries
         if start is None:
             self.logs = unaries.copy()
         else:
@@ -189,8 +208,7 @@ class _MeanFieldSolver:
         self.iterations += progress.iterations
         if verdict is Verdict.RUNNING:
             raise shortfall(self._options, progress.residual, self._tol, "raise max_iterations")
-        tables = product_tables(self.graph, ascent.beliefs.take(node_entries(self.graph)))
-        marginals = np.concatenate([ascent.beliefs, tables])
+        marginals = product_marginals(self.graph, ascent.beliefs)
         point = FixedPoint.of_sweeps(
             Stage.COORDINATE_ASCENT, progress, marginals, frozen(ascent.logs), is_in_logs=True
         )
