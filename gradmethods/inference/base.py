@@ -277,10 +277,12 @@ class ContractedSolution(Solution):
             error=dense.error,
             iterations=dense.iterations,
             algorithms=dense.algorithms,
+            state=dense.state,
         )
         self._dense = dense
         self.rate = dense.rate
         self.susceptibility = dense.susceptibility
+        self.counting = dense.counting
         self.has_hessian = dense.has_hessian
         self.has_adjoint = dense.has_adjoint
 

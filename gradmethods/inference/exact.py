@@ -1,5 +1,6 @@
 """Exact marginals by variable elimination, for models of small treewidth."""
 
+import functools
 import math
 from collections import defaultdict
 from dataclasses import dataclass
@@ -9,7 +10,8 @@ import numpy as np
 
 from gradmethods.arrays import EPSILON, Booleans, Floats, Integers, offsets_of, require_count
 from gradmethods.errors import InvalidModelError
-from gradmethods.inference.base import Solution, rounding_error
+from gradmethods.inference.base import ContractedSolution, Solution, rounding_error
+from gradmethods.inference.expansion import dense_model
 from gradmethods.model.conditioning import levelled
 from gradmethods.model.graph import FactorGraph
 from gradmethods.model.model import Model
@@ -32,6 +34,7 @@ class Exact:
     """
 
     has_symmetric_jacobian: ClassVar[bool] = True
+    needs_tables: ClassVar[bool] = False  # it expands them itself, once it knows that it can go on
 
     max_entries: int = 2**27
 
@@ -51,7 +54,8 @@ class Exact:
             The solution, exact but for rounding.
 
         Raises:
-            NotApplicableError: The tables would have more than `max_entries` entries.
+            NotApplicableError: The tables would have more than `max_entries` entries, or those of
+                `model.dense()` would not fit in memory.
             InvalidModelError: The hard zeros rule out every assignment.
             ConvergenceError: Huge log-potentials cancel, so that rounding alone is above `tol`.
         """
@@ -59,6 +63,11 @@ class Exact:
         tree = None if start is None else start.state
         if not (isinstance(tree, _CliqueTree) and np.array_equal(tree.possible, possible)):
             tree = _CliqueTree(model.graph, possible, self.max_entries)
+        dense = dense_model(model, repr(self))
+        solution = self._eliminate(dense, tree, tol)
+        return ContractedSolution(model, solution) if model.graph.structure else solution
+
+    def _eliminate(self, model: Model, tree: "_CliqueTree", tol: float) -> Solution:
         level_model, offset = levelled(model)
         cliques, log_partition = _upward_pass(tree, level_model.theta)
         _downward_pass(cliques)
@@ -113,24 +122,32 @@ class _CliqueTree:
         from gradmethods.inference.elimination_order import find_cliques  # SciPy is slow to import
 
         layout = graph.layout
+        self._graph = graph
         self.possible = possible
         self.states = np.diff(offsets_of(possible)[layout.variable_start])
         """How many possible states each variable has."""
         cliques = find_cliques(graph, self.states, max_entries)
-        rank = {variable: k for k, (variable, _) in enumerate(cliques)}
+        self._rank = {variable: k for k, (variable, _) in enumerate(cliques)}
         self.cliques = [
-            (variable, *sorted(others, key=rank.__getitem__)) for variable, others in cliques
+            (variable, *sorted(others, key=self._rank.__getitem__)) for variable, others in cliques
         ]
 
-        allowed = [np.flatnonzero(mask) for mask in np.split(possible, layout.variable_start[1:-1])]
+    @functools.cached_property
+    def blocks(self) -> list[_Block]:
+        """In the flat layout of the dense graph. They take as much room as its tables do."""
+        graph = self._graph.dense()
+        layout = graph.layout
+        masks = np.split(self.possible, layout.variable_start[1:-1])
+        allowed = [np.flatnonzero(mask) for mask in masks]
         scopes = [(variable,) for variable in range(graph.n_variables)] + graph.scopes
         starts = np.append(layout.variable_start[:-1], layout.table_start[:-1])
-        self.blocks = []
+        blocks = []
         for scope, start in zip(scopes, starts, strict=True):
             shape = layout.states[list(scope)]
             all_entries = start + np.arange(shape.prod()).reshape(shape)
             entries = all_entries[np.ix_(*(allowed[variable] for variable in scope))]
-            self.blocks.append(_in_elimination_order(scope, entries, rank))
+            blocks.append(_in_elimination_order(scope, entries, self._rank))
+        return blocks
 
 
 def _in_elimination_order(

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -12,11 +12,14 @@ from gradmethods.backend.sampling import Chain
 from gradmethods.errors import ConvergenceError, NotApplicableError
 from gradmethods.inference.base import Sampled, Solution
 from gradmethods.inference.chain_starts import ChainStarts
+from gradmethods.inference.expansion import dense_model
 from gradmethods.model.conditioning import levelled
+from gradmethods.model.graph import FactorGraph
 from gradmethods.model.model import Model
 from gradmethods.model.support import finite_tables, pruned_unaries
 
 _SMALLEST_VARIANCE = 1e-12  # keeps R̂ defined for an entry that never changes within a chain
+_BYTES_PER_CHAIN_ENTRY = 64  # a chain's three means, and the temporaries of their spread
 
 
 class SampledSolution(Solution):
@@ -26,14 +29,16 @@ class SampledSolution(Solution):
         standard_errors: The standard error of each marginal, in the flat layout, from the spread
             between the chains.
         error: The largest of the standard errors. No `tol` tightens it.
-        r_hat: The largest split-R̂ of any marginal. It is near 1 where the chains agree.
+        r_hat: The largest split-R̂ of any marginal of `dense()`: near 1 where the chains agree.
         iterations: The sweeps that counted, over all the chains.
         sampler: The `Gibbs` that drew the samples.
     """
 
     is_sampled = True
 
-    def __init__(self, model: Model, sampler: "Gibbs", sampled: Sampled) -> None:
+    def __init__(
+        self, model: Model, sampler: "Gibbs", sampled: Sampled, dense: Solution | None = None
+    ) -> None:
         super().__init__(
             model,
             sampler,
@@ -46,6 +51,7 @@ class SampledSolution(Solution):
         self.sampler = sampler
         self.standard_errors = frozen(sampled.standard_errors)
         self.r_hat = sampled.r_hat
+        self._dense = dense
 
     @property
     def log_partition(self) -> float:
@@ -53,6 +59,10 @@ class SampledSolution(Solution):
         raise NotApplicableError(
             "Gibbs sampling does not estimate log Z: use another inference for it"
         )
+
+    def dense(self) -> Solution:
+        """The means of the same samples, with a table for each factor."""
+        return self._dense or super().dense()
 
     def sampled_covariance(self, g: Floats) -> Sampled:
         """Run the same chains again, for `Gibbs.covariance` with this `g`."""
@@ -64,7 +74,7 @@ class SampledSolution(Solution):
 
 
 class _ChainMeans(NamedTuple):
-    """One chain's means, for the indicator statistics f."""
+    """One chain's means, for the indicator statistics f of the dense model."""
 
     halves: Floats  # of f, with a row for each half of the sweeps
     product: Floats  # of f·(g·f)
@@ -93,6 +103,8 @@ class Gibbs:
         ValueError: A count or the seed is not an integer, or is too small.
     """
 
+    needs_tables: ClassVar[bool] = False  # it expands them itself, to sum each chain apart
+
     sweeps: int = 2000
     chains: int = 16
     burn_in: int = 200
@@ -114,20 +126,27 @@ class Gibbs:
             start: Not used.
 
         Returns:
-            The mean of each indicator over all the chains, with its standard error.
+            The mean of each statistic over all the chains, with its standard error.
 
         Raises:
             ConvergenceError: The chains have not mixed: R̂ is above `max_r_hat`.
             NotApplicableError: A table has a hard zero between possible states, which can cut a
-                chain off from part of the distribution.
+                chain off from part of the distribution. Or the factors are `Shared` or `Banded`,
+                and a table for each edge and chain would not fit in memory.
             InvalidModelError: The hard zeros leave a variable with no possible state.
         """
-        chains = self._run_chains(model, None)
-        estimate = _pooled(self._marginals(chains), self._checked_r_hat(chains))
-        return SampledSolution(model, self, estimate)
+        dense = self._dense_model(model)
+        chains = self._run_chains(dense, None)
+        r_hat = self._checked_r_hat(chains)
+        marginals = self._marginals(chains)
+        solution = SampledSolution(dense, self, _pooled(marginals, r_hat))
+        if not model.graph.structure:
+            return solution
+        estimate = _pooled(_contracted(model.graph, marginals), r_hat)
+        return SampledSolution(model, self, estimate, solution)
 
     def covariance(self, model: Model, g: Floats) -> Sampled:
-        """Estimate Cov(f, g·f) for the indicator statistics f, which is the true dL/dθ.
+        """Estimate Cov(f, g·f) for the statistics f, which is the true dL/dθ.
 
         It runs the same chains as `solve`, and raises the same errors.
 
@@ -138,7 +157,7 @@ class Gibbs:
         Returns:
             The estimate as `values`, with its `standard_errors` and the chains' `r_hat`.
         """
-        chains = self._run_chains(model, g)
+        chains = self._run_chains(self._dense_model(model), model.graph.expand(g))
         r_hat = self._checked_r_hat(chains)
         marginals = self._marginals(chains)
         products = np.array([chain.product for chain in chains])
@@ -147,12 +166,29 @@ class Gibbs:
         mean_score = scores.mean()
         covariances = products - marginals * mean_score
         covariances -= np.outer(scores - mean_score, marginals.mean(axis=0))
-        return _pooled(covariances, r_hat)
+        return _pooled(_contracted(model.graph, covariances), r_hat)
 
     @property
     def _halves(self) -> tuple[int, int]:
         """The number of sweeps in each half of a chain."""
         return self.sweeps // 2, self.sweeps - self.sweeps // 2
+
+    def _dense_model(self, model: Model) -> Model:
+        if model.graph.structure:
+            self._require_room_for_chains(model.graph)
+        return dense_model(model, repr(self))
+
+    def _require_room_for_chains(self, graph: FactorGraph) -> None:
+        from gradmethods.linalg.memory import available_memory  # psutil is slow to import
+
+        states = graph.cardinalities[graph.layout.slot_variable]
+        needed = _BYTES_PER_CHAIN_ENTRY * self.chains * int(states[::2] @ states[1::2])
+        available = available_memory()
+        if needed > available:
+            raise NotApplicableError(
+                f"{self!r} needs a table for each edge and chain: {needed / 1e9:.3g} GB, where "
+                f"{available / 1e9:.3g} GB are free. Use fewer chains, or MeanField or Bethe"
+            )
 
     def _run_chains(self, model: Model, g: Floats | None) -> list[_ChainMeans]:
         model, _ = levelled(model)
@@ -189,6 +225,16 @@ class Gibbs:
                 r_hat - 1,
             )
         return r_hat
+
+
+def _contracted(graph: FactorGraph, estimates: Floats) -> Floats:
+    """Each chain's estimate in the graph's own statistics.
+
+    A statistic's entries are correlated, so its standard error does not follow from theirs.
+    """
+    if not graph.structure:
+        return estimates
+    return np.array([graph.contract(estimate) for estimate in estimates])
 
 
 def _pooled(estimates: Floats, r_hat: float) -> Sampled:

@@ -40,6 +40,8 @@ class SampleCovariance(GradientMethod):
         ValueError: `tol` is not between 0 and 1.
     """
 
+    needs_tables = False
+
     def compute(self, solution: Solution, g: Floats) -> SampledGradient:
         """The method itself. Call `gradient`, which checks the arguments and the result.
 
