@@ -176,7 +176,7 @@ class Perturbation(GradientMethod):
 
         def quotient_at(step: float) -> Quotient:
             quotient = differences.quotient(solution, common_direction, step, self.sides, TIGHTEST)
-            return Quotient(quotient.values, rounding_of(solution) / step)
+            return Quotient(quotient.values, rounding_of(solution, common_direction) / step)
 
         if common_direction.any():
             first_step = _longest_reach(solution) / _steepness(solution, common_direction)

@@ -4,12 +4,15 @@ import functools
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from gradmethods.arrays import EPSILON, Floats
 from gradmethods.backend.vectors import combine, norm, scaled
 from gradmethods.inference.base import Solution
 from gradmethods.methods.base import Work
 from gradmethods.methods.tightening import down_to_rounding
-from gradmethods.model.conditioning import levelled
+from gradmethods.model.conditioning import LARGE, levelled
+from gradmethods.model.kinds import Banded
 
 
 @dataclass(frozen=True)
@@ -40,9 +43,24 @@ class Quotient:
     error: float
 
 
-def rounding_of(solution: Solution) -> float:
-    """The 2-norm of the noise that rounding leaves in the marginals of a rerun."""
-    return EPSILON * solution.susceptibility * norm(solution.marginals)
+def rounding_of(solution: Solution, direction: Floats) -> float:
+    """The 2-norm of the noise that rounding leaves in the marginals of a step along `direction`."""
+    of_marginals = EPSILON * solution.susceptibility * norm(solution.marginals)
+    return of_marginals + _rounding_of_bands(solution, direction)
+
+
+def _rounding_of_bands(solution: Solution, direction: Floats) -> float:
+    """The same from θ itself. No shift makes a band's weights small, so a step may lose digits."""
+    model = solution.model
+    if model.magnitude <= LARGE or not isinstance(model.graph.factors, Banded):
+        return 0.0
+    node_size = model.graph.node_size
+    is_felt = (direction[node_size:] != 0) & (solution.marginals[node_size : len(direction)] > 0)
+    moved = node_size + np.flatnonzero(is_felt)
+    masses = solution.marginals[moved]
+    smallest_rho = solution.counting.smallest if solution.counting else 1.0
+    responses = solution.susceptibility * masses * (1 - masses) / smallest_rho
+    return EPSILON * norm(model.theta[moved] * responses)
 
 
 class Differences:
@@ -85,7 +103,8 @@ class Differences:
             else:
                 combine(1, values, term.weight / step, change, out=values)
         assert values is not None
-        return Quotient(values, noise * norm(base.marginals) / step)
+        error = noise * norm(base.marginals) + _rounding_of_bands(base, direction)
+        return Quotient(values, error / step)
 
 
 def independent_sum(first: Quotient, second: Quotient) -> Quotient:

@@ -7,6 +7,9 @@ probability ε, scale g to keep the seeds, differentiate there, and extrapolate 
 That is right only if the lifts do not interact. The gradient of log μ_k is the distribution given
 k, and lifting another entry can change that by a share that does not vanish with ε. It changes μ_k
 by the same share, so that *distortion* is extrapolated too, and its limit counts as an error.
+
+A statistic of a band or of a shared table is a sum of entries, and a lift raises them all. They can
+interact with each other, so even one such statistic needs that check.
 """
 
 import math
@@ -141,6 +144,8 @@ class RareEntries:
         trial = self._lift(solution, rare_states, _FIRST_LIFT)
         rare_in_tables = in_tables[trial.marginals[in_tables] < _NEEDS_OWN_LIFT]
         all_lifted = np.append(rare_states, rare_in_tables)
+        has_statistic = graph.structure is not None and len(in_tables) > 0
+        is_one_entry = len(entries) == 1 and not has_statistic
 
         def gradient_at(mass: float) -> Quotient:
             with_states = self._lift(solution, rare_states, mass)
@@ -150,7 +155,7 @@ class RareEntries:
             direction = np.zeros(graph.size)
             direction[entries] = seeds / np.maximum(base.marginals[entries], TINY)
             slopes = self._differentiate(base, direction)
-            if len(entries) == 1:  # its own lifts leave the distribution given it as it is
+            if is_one_entry:  # its own lifts leave the distribution given it as it is
                 return slopes
 
             rises = np.zeros(graph.size)
@@ -189,21 +194,31 @@ def _weights(solution: Solution, entries: Integers) -> Floats:
     weights = np.ones(len(entries))
     if solution.counting is not None:
         is_in_table = entries >= graph.node_size
-        weights[is_in_table] = solution.counting.factors[_factors_of(graph, entries[is_in_table])]
+        by_block = _smallest_by_block(graph, solution.counting.factors)
+        weights[is_in_table] = by_block[_blocks_of(graph, entries[is_in_table])]
     return weights
 
 
-def _factors_of(graph: FactorGraph, table_entries: Integers) -> Integers:
-    """The factor whose table holds each entry."""
-    return np.searchsorted(graph.layout.table_start, table_entries, "right") - 1
+def _smallest_by_block(graph: FactorGraph, rho: Floats) -> Floats:
+    """A shared table takes the smallest ρ of its edges, so that none of them rises too far."""
+    if not graph.structure:
+        return rho
+    smallest = np.full(len(graph.block_start) - 1, math.inf)
+    np.minimum.at(smallest, graph.structure.block, rho)
+    return smallest
+
+
+def _blocks_of(graph: FactorGraph, table_entries: Integers) -> Integers:
+    """The table or the band that holds each entry."""
+    return np.searchsorted(graph.block_start, table_entries, "right") - 1
 
 
 def _implied_entries(graph: FactorGraph, entry: int) -> Integers:
-    """The entry itself and, for an entry of a table, the states that it is made of."""
-    if entry < graph.node_size:
+    """The entry itself and, for an entry of a dense table, the states that it is made of."""
+    if entry < graph.node_size or graph.structure:
         return np.array([entry])
     layout = graph.layout
-    factor = int(_factors_of(graph, np.array([entry]))[0])
+    factor = int(_blocks_of(graph, np.array([entry]))[0])
     scope = list(graph.scope(factor))
     configuration = np.unravel_index(entry - layout.table_start[factor], layout.states[scope])
     return np.append(layout.variable_start[scope] + configuration, entry)
