@@ -9,8 +9,9 @@ import math
 import numpy as np
 
 from gradmethods.arrays import Floats, Integers
-from gradmethods.backend.layout import Layout, slots_of
+from gradmethods.backend.layout import Layout, Structure, slots_of
 from gradmethods.backend.runtime.jit import kernel
+from gradmethods.backend.structure import OUTSIDE, edge_shape, statistic_of
 
 MISSING = -1
 """The label of a variable whose true state is not known."""
@@ -29,6 +30,22 @@ def true_table_entries(layout: Layout, labels: Integers) -> Integers:
             if labels[variable] == MISSING:
                 is_known = False
         entries[factor] = layout.table_start[factor] + entry if is_known else MISSING
+    return entries
+
+
+@kernel
+def true_statistics(layout: Layout, structure: Structure, labels: Integers) -> Integers:
+    """The same for edges without tables. It is `MISSING` for labels beyond the band, too."""
+    entries = np.full(len(structure.block), MISSING)
+    for factor in range(len(entries)):
+        a = labels[layout.slot_variable[2 * factor]]
+        b = labels[layout.slot_variable[2 * factor + 1]]
+        if a == MISSING or b == MISSING:
+            continue
+        _, columns = edge_shape(layout, factor)
+        statistic = statistic_of(structure, factor, a, b, columns)
+        if statistic != OUTSIDE:
+            entries[factor] = statistic
     return entries
 
 

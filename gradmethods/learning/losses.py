@@ -4,18 +4,20 @@ A *marginal loss* is any function `(graph, marginals, labels) -> (value, gradien
 gradient is in the marginals. There is a label for each variable: its true state, or −1 where that
 is missing. A *univariate* loss sums over the labelled variables, and a *clique* loss sums over the
 factors whose variables are all labelled.
+
+A `Banded` edge has no marginal for a pair of states. There a clique loss scores the distance
+between the two labels: each distance below the radius is one outcome, and all the others are one.
 """
 
 import abc
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, TypeAlias, get_args
+from typing import TypeAlias, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gradmethods.arrays import (
-    TINY,
     Floats,
     Integers,
     float_vector,
@@ -23,19 +25,21 @@ from gradmethods.arrays import (
     require_choice,
     require_non_negative,
 )
-from gradmethods.backend.losses import (
-    MISSING,
-    quadratic_loss,
-    smoothed_error_loss,
-    true_table_entries,
-)
-from gradmethods.errors import ImpossibleLabelError
+from gradmethods.backend.losses import MISSING, quadratic_loss, smoothed_error_loss
+from gradmethods.learning.outcomes import Level, Outcomes, outcomes_of, true_entries
 from gradmethods.model.graph import FactorGraph
 
-__all__ = ["LOSSES", "MISSING", "Likelihood", "Quadratic", "SmoothedError", "Surrogate"]
+__all__ = [
+    "LOSSES",
+    "MISSING",
+    "Likelihood",
+    "Quadratic",
+    "SmoothedError",
+    "Surrogate",
+    "true_entries",
+]
 
 MarginalLoss: TypeAlias = Callable[[FactorGraph, Floats, Integers], tuple[float, Floats]]
-Level: TypeAlias = Literal["univariate", "clique"]
 
 
 def checked_labels(graph: FactorGraph, labels: ArrayLike) -> Integers:
@@ -53,13 +57,6 @@ def checked_labels(graph: FactorGraph, labels: ArrayLike) -> Integers:
             f"{graph.cardinalities[bad] - 1}, with {MISSING} where one is missing"
         )
     return frozen(values.astype(np.int64))
-
-
-def true_entries(graph: FactorGraph, labels: Integers, level: Level) -> Integers:
-    """For each variable or factor, the index in the flat layout of its true entry, or −1."""
-    if level == "clique":
-        return true_table_entries(graph.layout, labels)
-    return np.where(labels == MISSING, MISSING, graph.layout.variable_start[:-1] + labels)
 
 
 @dataclass(frozen=True)
@@ -87,21 +84,19 @@ class _BlockLoss(abc.ABC):
         Raises:
             ValueError: The marginals or the labels do not fit the graph.
             ImpossibleLabelError: The loss is `Likelihood`, and a true label has probability 0.
+                Beyond a band, rounding makes that any probability below 1e-9.
+            NotApplicableError: The level is `"clique"`, and the factors are `Shared`.
         """
-        truths = true_entries(graph, checked_labels(graph, labels), self.level)
+        known = checked_labels(graph, labels)
         vector = float_vector(marginals, graph.size, "marginals")
-        gradient = np.zeros(graph.size)
-        value = self._evaluate(graph, truths, vector, gradient)
-        return value, gradient
-
-    def _starts(self, graph: FactorGraph) -> Integers:
-        return graph.layout.table_start if self.level == "clique" else graph.layout.variable_start
+        outcomes = outcomes_of(graph, vector, known, self.level)
+        gradient = np.zeros(len(outcomes.probabilities))
+        value = self._evaluate(outcomes, gradient)
+        return value, outcomes.in_flat_layout(gradient)
 
     @abc.abstractmethod
-    def _evaluate(
-        self, graph: FactorGraph, truths: Integers, marginals: Floats, gradient: Floats
-    ) -> float:
-        """The loss. Its gradient is written into `gradient`, which holds zeros."""
+    def _evaluate(self, outcomes: Outcomes, gradient: Floats) -> float:
+        """The loss. Its gradient in their probabilities goes into `gradient`, which holds zeros."""
 
 
 @dataclass(frozen=True)
@@ -117,17 +112,10 @@ class Likelihood(_BlockLoss):
         ValueError: `level` is neither of those.
     """
 
-    def _evaluate(
-        self, graph: FactorGraph, truths: Integers, marginals: Floats, gradient: Floats
-    ) -> float:
-        entries = truths[truths != MISSING]
-        probabilities = marginals[entries]
-        if probabilities.min(initial=1.0) < TINY:
-            label = graph.describe_entry(entries[np.argmin(probabilities)])
-            raise ImpossibleLabelError(
-                f"the true label, {label}, has probability 0, so the log loss is infinite: "
-                "check the label, or use a quadratic or smoothed loss"
-            )
+    def _evaluate(self, outcomes: Outcomes, gradient: Floats) -> float:
+        entries = outcomes.truths[outcomes.truths != MISSING]
+        outcomes.require_logarithms(entries)
+        probabilities = outcomes.probabilities[entries]
         gradient[entries] = -1 / probabilities
         return -float(np.log(probabilities).sum())
 
@@ -145,10 +133,8 @@ class Quadratic(_BlockLoss):
         ValueError: `level` is neither of those.
     """
 
-    def _evaluate(
-        self, graph: FactorGraph, truths: Integers, marginals: Floats, gradient: Floats
-    ) -> float:
-        return quadratic_loss(self._starts(graph), truths, marginals, gradient)
+    def _evaluate(self, outcomes: Outcomes, gradient: Floats) -> float:
+        return quadratic_loss(outcomes.starts, outcomes.truths, outcomes.probabilities, gradient)
 
 
 @dataclass(frozen=True)
@@ -172,11 +158,14 @@ class SmoothedError(_BlockLoss):
         super().__post_init__()
         require_non_negative("sharpness", self.sharpness)
 
-    def _evaluate(
-        self, graph: FactorGraph, truths: Integers, marginals: Floats, gradient: Floats
-    ) -> float:
-        starts = self._starts(graph)
-        return smoothed_error_loss(starts, truths, marginals, gradient, float(self.sharpness))
+    def _evaluate(self, outcomes: Outcomes, gradient: Floats) -> float:
+        return smoothed_error_loss(
+            outcomes.starts,
+            outcomes.truths,
+            outcomes.probabilities,
+            gradient,
+            float(self.sharpness),
+        )
 
 
 @dataclass(frozen=True)

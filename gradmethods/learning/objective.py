@@ -74,7 +74,8 @@ class Objective:
         is_known = self.labels != MISSING
         truths = true_entries(graph, self.labels, "univariate")[is_known]
         if is_known.all():
-            truths = np.append(truths, true_entries(graph, self.labels, "clique"))
+            of_factors = true_entries(graph, self.labels, "clique")
+            truths = np.append(truths, of_factors[of_factors != MISSING])
             _require_possible(model, truths)
             return np.bincount(truths, minlength=graph.size).astype(float), 0.0
 
