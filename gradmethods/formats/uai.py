@@ -168,7 +168,8 @@ def write_model(model: Model, path: str | os.PathLike[str]) -> None:
     """Write a model as a UAI `MARKOV` file. A crash leaves the file as it was.
 
     Each variable's own entries of θ become a factor over that one variable, so `read_model` gives
-    the same model back, up to rounding.
+    the same model back, up to rounding. The format has a table for each factor, so `Shared` and
+    `Banded` factors are written as `model.dense()`.
 
     Args:
         model: The model to write.
@@ -177,12 +178,13 @@ def write_model(model: Model, path: str | os.PathLike[str]) -> None:
     Raises:
         ValueError: The name has another ending.
         InvalidModelError: The format holds exp(θ), and float64 would overflow or underflow at a
-            finite entry of θ.
+            finite entry of θ. Or `model.dense()` would have more than 2²⁸ entries.
         OSError: The file cannot be written.
     """
     path = Path(path)
     if not path.name.lower().endswith((".uai", ".uai.gz")):
         raise ValueError(f"{path}: models are written as .uai or .uai.gz")
+    model = model.dense()
     _require_writable(model)
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     with atomic_path(path) as scratch, opener(scratch, "wt", encoding="utf-8") as file:
