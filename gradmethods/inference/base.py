@@ -71,7 +71,8 @@ class Solution(Memoising):
     read-only, and no call changes its values.
 
     A solution also says what it offers to a gradient method: `has_symmetric_jacobian`,
-    `has_adjoint`, `has_hessian` and `is_sampled`. Methods ask for these, and never for its class.
+    `has_adjoint`, `has_hessian`, `has_tape` and `is_sampled`. Methods ask for these, and never for
+    its class.
 
     Args:
         model: The model that was solved.
@@ -100,6 +101,8 @@ class Solution(Memoising):
     """Whether `adjoint` works."""
     has_hessian: bool = False
     """Whether `hessians` works."""
+    has_tape: bool = False
+    """Whether it kept its sweeps, so that `pull_back` and `pull_back_logs` work."""
     is_sampled: bool = False
     """Whether the marginals are means over samples, so that `sampled_covariance` works."""
 
@@ -146,6 +149,12 @@ class Solution(Memoising):
     def log_partition(self) -> float:
         """log Z as this inference approximates it: the value of its objective."""
         return self._log_partition
+
+    @property
+    def log_marginals(self) -> Floats:
+        """The logs of the marginals. With `has_tape` they are exact where a marginal underflows."""
+        with np.errstate(divide="ignore"):
+            return frozen(np.log(self.marginals))
 
     @property
     def has_symmetric_jacobian(self) -> bool | None:
@@ -204,6 +213,52 @@ class Solution(Memoising):
         if self.model.graph.structure:
             raise self._lacks("cannot give a table for each factor: solve model.dense()")
         return self
+
+    def log_partition_gradient(self) -> Floats:
+        """Differentiate `log_partition` by θ.
+
+        Returns:
+            A read-only vector in the flat layout. At a fixed point it is the marginals. After
+            truncated sweeps it is not, and comes from the tape.
+
+        Raises:
+            ConvergenceError: The gradient through the sweeps overflows.
+        """
+        return self.marginals
+
+    def pull_back(self, g: ArrayLike) -> Floats:
+        """Run the tape in reverse from the marginals. `Unrolled` is built on this.
+
+        Args:
+            g: ∂L/∂μ in the flat layout. It may stop after the variables, and may be anything
+                where a marginal is 0.
+
+        Returns:
+            dL/dθ in the flat layout.
+
+        Raises:
+            NotApplicableError: `has_tape` is false.
+            ValueError: `g` has the wrong shape, or is not finite at a possible entry.
+            ConvergenceError: The gradient overflows.
+        """
+        raise self._lacks("has no tape: use a gradient method")
+
+    def pull_back_logs(self, g: ArrayLike) -> Floats:
+        """Run the tape in reverse from `log_marginals`, also where the marginals underflow.
+
+        Args:
+            g: ∂L/∂log μ in the flat layout. It may stop after the variables, and may be anything
+                where a log-marginal is −inf.
+
+        Returns:
+            dL/dθ in the flat layout.
+
+        Raises:
+            NotApplicableError: `has_tape` is false.
+            ValueError: `g` has the wrong shape, or is not finite at a possible entry.
+            ConvergenceError: The gradient overflows.
+        """
+        raise self._lacks("has no tape: use a gradient method")
 
     def adjoint(self, seeds: Floats) -> "AdjointIteration":
         """Start the inference's updates in reverse mode. `BackBP` is built on this.
