@@ -195,9 +195,10 @@ class GradientMethod(abc.ABC):
         )
 
     def _declined(self, solution: Solution, lacking: str) -> NotApplicableError:
+        remedy = "Unrolled" if solution.has_tape else "Perturbation"
         return NotApplicableError(
             f"{type(self).__name__} does not apply to a solution of {solution.inference!r}, which "
-            f"has no {lacking}: use Auto, or Perturbation"
+            f"has no {lacking}: use Auto, or {remedy}"
         )
 
     def _tight_enough(self, solution: Solution, g: Floats) -> Solution:

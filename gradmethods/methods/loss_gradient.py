@@ -49,9 +49,10 @@ def checked(solution: Solution, loss_gradient: ArrayLike, tol: float) -> tuple[F
     largest_seed = np.abs(g * solution.marginals).max(initial=0.0)
     if largest_seed < _UNDERFLOW / tol:  # the gradient itself underflows
         return frozen(np.zeros(len(g))), 1.0
-    _require_within_range(solution, g, largest_seed, tol)
-    if not graph.structure:
-        _require_settled(solution, g * solution.marginals / largest_seed, tol)
+    if not solution.has_tape:  # a tape is reversed in logs, and need not have settled
+        _require_within_range(solution, g, largest_seed, tol)
+        if not graph.structure:
+            _require_settled(solution, g * solution.marginals / largest_seed, tol)
     scale = 2.0 ** math.floor(math.log2(largest_seed))
     return frozen(g / scale), scale
 

@@ -23,10 +23,11 @@ _SIDES = 2  # the cheapest central quotient
 
 def not_symmetric(solution: Solution, evidence: str) -> NotApplicableError:
     """The error that declines a solution whose Jacobian is not symmetric."""
+    remedy = "use Unrolled" if solution.has_tape else "differentiate through its steps"
     return NotApplicableError(
         f"the Jacobian of {solution.inference!r} is not symmetric ({evidence}), so differences "
         "along g are not the gradient. Its marginals must be the gradient of its log_partition: "
-        "run it to convergence, or differentiate through its steps"
+        f"run it to convergence, or {remedy}"
     )
 
 
