@@ -13,6 +13,7 @@ from gradmethods.methods.cholesky import Cholesky
 from gradmethods.methods.perturbation import Perturbation
 from gradmethods.methods.sampling import SampleCovariance
 from gradmethods.methods.symmlq import Symmlq
+from gradmethods.methods.unrolled import Unrolled
 
 # Both limits are where the times cross on grids and random graphs. Neither is sharp.
 _SLOW_RATE = 0.98  # sweeps that contract more slowly lose to a linear solver
@@ -45,6 +46,8 @@ class Auto(GradientMethod):
         """
         if solution.is_sampled:
             return [SampleCovariance(self.tol)]
+        if solution.has_tape:
+            return [Unrolled(self.tol)]
         is_fast = solution.rate < _SLOW_RATE
         kinds: list[type[GradientMethod]] = []
         if solution.has_adjoint and is_fast:
