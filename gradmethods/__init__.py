@@ -20,6 +20,7 @@ from gradmethods.inference.gibbs import Gibbs
 from gradmethods.inference.infer import infer
 from gradmethods.inference.mean_field import MeanField
 from gradmethods.inference.reweighted import Bethe, TreeReweighted
+from gradmethods.inference.truncated import Truncated
 from gradmethods.learning import losses
 from gradmethods.learning.examples import Example
 from gradmethods.methods.auto import Auto
@@ -29,6 +30,7 @@ from gradmethods.methods.cholesky import Cholesky
 from gradmethods.methods.perturbation import Perturbation
 from gradmethods.methods.sampling import SampleCovariance
 from gradmethods.methods.symmlq import Symmlq
+from gradmethods.methods.unrolled import Unrolled
 from gradmethods.model.generators import (
     random_factor_graph,
     random_grid,
@@ -72,6 +74,8 @@ __all__ = [
     "Solution",
     "Symmlq",
     "TreeReweighted",
+    "Truncated",
+    "Unrolled",
     "Work",
     "infer",
     "losses",

@@ -15,6 +15,7 @@ from gradmethods.methods.base import GradientMethod
 from gradmethods.methods.cholesky import Cholesky
 from gradmethods.methods.perturbation import Perturbation
 from gradmethods.methods.symmlq import Symmlq
+from gradmethods.methods.unrolled import Unrolled
 from gradmethods.specs import build, look_up, parse_spec
 
 ENTRY_POINT_GROUP = "gradmethods.methods"
@@ -24,6 +25,7 @@ BUILT_IN: dict[str, type[GradientMethod]] = {
     "backbp": BackBP,
     "cholesky": Cholesky,
     "symmlq": Symmlq,
+    "unrolled": Unrolled,
     "auto": Auto,
 }
 
