@@ -19,7 +19,7 @@ from gradmethods.inference.exact import Exact
 from gradmethods.inference.gibbs import Gibbs
 from gradmethods.inference.infer import infer
 from gradmethods.inference.mean_field import MeanField
-from gradmethods.inference.reweighted import Bethe, TreeReweighted
+from gradmethods.inference.reweighted import Bethe, Counting, TreeReweighted
 from gradmethods.inference.truncated import Truncated
 from gradmethods.learning import losses
 from gradmethods.learning.examples import Example
@@ -52,6 +52,7 @@ __all__ = [
     "Bethe",
     "Cholesky",
     "ConvergenceError",
+    "Counting",
     "Dense",
     "Exact",
     "Example",
