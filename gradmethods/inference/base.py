@@ -345,6 +345,9 @@ class ContractedSolution(Solution):
     def log_partition(self) -> float:
         return self._dense.log_partition
 
+    def log_partition_gradient(self) -> Floats:
+        return frozen(self.model.graph.contract(self._dense.log_partition_gradient()))
+
     def dense(self) -> Solution:
         return self._dense
 

@@ -173,8 +173,9 @@ class Surrogate:
     """The surrogate likelihood: −log p(labels), with the inference's log Z for the true one.
 
     Where labels are missing, it is log Z less the log Z with the known labels clamped. Its gradient
-    is a difference of marginals, so it needs no gradient method. It depends on θ itself, and so
-    cannot be called like the other losses: pass it to `CRF`.
+    is a difference of marginals, or after `Truncated` sweeps of the exact gradients of their log Z,
+    so it needs no gradient method. It depends on θ itself, and so cannot be called like the other
+    losses: pass it to `CRF`.
     """
 
 

@@ -54,9 +54,9 @@ class Objective:
         model = Model(self.graph, theta)
         solution = self._infer("free", model)
         if isinstance(self._loss, Surrogate):
-            marginals, entropy = self._posterior or self._clamped(model)
-            value = solution.log_partition - _expected_score(model, marginals) - entropy
-            return value, solution.marginals - marginals
+            slopes, intercept = self._posterior or self._clamped(model)
+            value = solution.log_partition - _score(model, slopes) - intercept
+            return value, solution.log_partition_gradient() - slopes
         value, loss_gradient = self._loss(self.graph, solution.marginals, self.labels)
         if not math.isfinite(value):
             raise ImpossibleLabelError(f"the loss is {value} at these marginals")
@@ -69,7 +69,11 @@ class Objective:
         self._posterior = self._clamped(Model(self.graph, theta))
 
     def _clamped(self, model: Model) -> tuple[Floats, float]:
-        """The marginals given the known labels, and their entropy."""
+        """The tangent of the log Z that is clamped to the known labels: its slopes and intercept.
+
+        At a fixed point those are the marginals given the labels, and their entropy. After
+        truncated sweeps they are not, and the tangent is no lower bound.
+        """
         graph = self.graph
         is_known = self.labels != MISSING
         truths = true_entries(graph, self.labels, "univariate")[is_known]
@@ -84,8 +88,8 @@ class Objective:
         theta[: graph.node_size][np.repeat(is_known, graph.cardinalities)] = -math.inf
         theta[truths] = model.theta[truths]
         solution = self._infer("clamped", Model(graph, theta))
-        entropy = solution.log_partition - _expected_score(model, solution.marginals)
-        return solution.marginals, entropy
+        slopes = solution.log_partition_gradient()
+        return slopes, solution.log_partition - _score(model, slopes)
 
     def _infer(self, role: _Role, model: Model) -> Solution:
         start = self._warm.get(role)
@@ -97,8 +101,9 @@ class Objective:
             self._warm.pop(role, None)
             raise
         # A solution that had to turn to a slower algorithm, as at the far end of a line search,
-        # would pass that algorithm on to the next one.
-        if len(solution.algorithms) <= 1:
+        # would pass that algorithm on to the next one. Truncated sweeps always start cold, so
+        # their tape would only take up memory.
+        if len(solution.algorithms) <= 1 and not solution.has_tape:
             self._warm[role] = solution
         return solution
 
@@ -118,8 +123,8 @@ def _distance(first: Model, second: Model) -> float:
         return float(np.fmax.reduce(differences, initial=0.0))
 
 
-def _expected_score(model: Model, marginals: Floats) -> float:
-    """θ·μ, in which an entry with θ = −inf and μ = 0 counts as 0."""
-    terms = np.zeros(len(marginals))
-    np.multiply(model.theta, marginals, out=terms, where=marginals > 0)
+def _score(model: Model, slopes: Floats) -> float:
+    """θ·slopes, in which an entry with θ = −inf and no slope counts as 0."""
+    terms = np.zeros(len(slopes))
+    np.multiply(model.theta, slopes, out=terms, where=slopes != 0)
     return float(terms.sum())

@@ -1,5 +1,7 @@
 """Perturbation on bands and shared tables, where the loss or θ has very large entries."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from helpers import assert_within_contract, random_g
@@ -62,11 +64,9 @@ def test_a_shared_entry_that_would_rise_on_several_edges_at_once_is_right_or_ref
         model = lowered(graph, [0, entry], depth=np.array([30.0, depth]))
         solution = gm.infer(model, gm.Exact())
         g = log_loss_gradient(solution, [entry])
-        try:
-            values = gm.Perturbation().gradient(solution, g).values
-        except gm.ConvergenceError:
-            continue
-        assert_within_contract(values, true_moments(model, g)[1])
+        _, truth, _ = true_moments(model, g)
+        with contextlib.suppress(gm.ConvergenceError):
+            assert_within_contract(gm.Perturbation().gradient(solution, g).values, truth)
 
 
 @pytest.mark.parametrize("inference", [gm.Exact(), gm.TreeReweighted(0.5)], ids=repr)
@@ -75,3 +75,14 @@ def test_a_step_that_is_lost_in_the_huge_weights_of_a_band_is_not_trusted(infere
     model = lowered(graph, slice(graph.node_size, None), depth=-1e16)
     with pytest.raises(gm.ConvergenceError):
         gm.Perturbation().gradient(gm.infer(model, inference), random_g(model))
+
+
+def test_one_lifted_statistic_is_checked_for_distortion():
+    """Without that check, the gradient here is returned with twice the error that is allowed."""
+    graph = gm.FactorGraph([2] * 3, [(0, 1), (1, 2)], gm.Shared())
+    model = gm.Model(graph, [5, 16, 14, -29, 2, 24, 17, 10, -12, -19])
+    solution = gm.infer(model, gm.MeanField())
+    g = log_loss_gradient(solution, [9])
+    truth = dense_gradient(model, gm.MeanField(), g, gm.Cholesky(1e-8))
+    with contextlib.suppress(gm.ConvergenceError):
+        assert_within_contract(gm.Perturbation().gradient(solution, g).values, truth)
