@@ -26,18 +26,10 @@ from gradmethods.arrays import (
     require_non_negative,
 )
 from gradmethods.backend.losses import MISSING, quadratic_loss, smoothed_error_loss
-from gradmethods.learning.outcomes import Level, Outcomes, outcomes_of, true_entries
+from gradmethods.learning.outcomes import Level, Outcomes, outcomes_of
 from gradmethods.model.graph import FactorGraph
 
-__all__ = [
-    "LOSSES",
-    "MISSING",
-    "Likelihood",
-    "Quadratic",
-    "SmoothedError",
-    "Surrogate",
-    "true_entries",
-]
+__all__ = ["LOSSES", "MISSING", "Likelihood", "Quadratic", "SmoothedError", "Surrogate"]
 
 MarginalLoss: TypeAlias = Callable[[FactorGraph, Floats, Integers], tuple[float, Floats]]
 

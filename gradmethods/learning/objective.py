@@ -10,7 +10,8 @@ from gradmethods.arrays import Floats, Integers
 from gradmethods.errors import ConvergenceError, ImpossibleLabelError
 from gradmethods.inference.base import DEFAULT_TOLERANCE, Inference, Solution
 from gradmethods.inference.infer import infer
-from gradmethods.learning.losses import MISSING, Loss, Surrogate, checked_labels, true_entries
+from gradmethods.learning.losses import MISSING, Loss, Surrogate, checked_labels
+from gradmethods.learning.outcomes import true_entries
 from gradmethods.memo import forget
 from gradmethods.methods.auto import Auto
 from gradmethods.methods.base import GradientMethod
