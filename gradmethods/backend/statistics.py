@@ -38,6 +38,14 @@ def expected_statistics(
     return sums[0] if len(sums) == 1 else sums.sum(axis=0)  # type: ignore[no-any-return]
 
 
+def weighted_marginals(graph: FlatGraph, marginals: EdgeMarginals, g: Floats) -> EdgeMarginals:
+    """μ·g, for g in the flat layout."""
+    if isinstance(marginals, FactoredMarginals):
+        return marginals._replace(tables=multiplied(graph, marginals.tables, g))
+    assert isinstance(marginals, LogFactoredMarginals)
+    return marginals._replace(multipliers=tables_of(graph, g))
+
+
 class EdgeLoss:
     """A loss's gradient g in the statistics, as the seeds μ·(g − E[g]) of each edge's entries."""
 
@@ -45,7 +53,7 @@ class EdgeLoss:
         self._graph = graph
         self._marginals = marginals
         self._g = g
-        sums = sum_tables_onto_slots(graph, self._weighted_marginals())
+        sums = sum_tables_onto_slots(graph, weighted_marginals(graph, marginals, g))
         self._means = np.add.reduceat(sums, graph.layout.message_start[:-1])[::2]
         sums -= sum_tables_onto_slots(graph, marginals) * self._on_slots(self._means)
         self.slot_seeds = sums
@@ -58,14 +66,6 @@ class EdgeLoss:
         masses = expected_statistics(graph, self._marginals, self._on_slots(0.5 / rho))
         means = expected_statistics(graph, self._marginals, self._on_slots(0.5 * self._means / rho))
         return masses * self._g[graph.node_size :] - means
-
-    def _weighted_marginals(self) -> EdgeMarginals:
-        """μ·g."""
-        marginals = self._marginals
-        if isinstance(marginals, FactoredMarginals):
-            return marginals._replace(tables=multiplied(self._graph, marginals.tables, self._g))
-        assert isinstance(marginals, LogFactoredMarginals)
-        return marginals._replace(multipliers=tables_of(self._graph, self._g))
 
     def _on_slots(self, by_edge: Floats) -> Floats:
         """A message vector that has each edge's value at all the states of both its slots."""

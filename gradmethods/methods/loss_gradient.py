@@ -10,6 +10,7 @@ from gradmethods.backend.layout import node_entries
 from gradmethods.backend.log_sums import NEGLIGIBLE
 from gradmethods.backend.moments import marginalise, sum_tables_onto_slots
 from gradmethods.backend.softmax import normalise
+from gradmethods.backend.statistics import weighted_marginals
 from gradmethods.backend.sweeps.log_edges import RAREST_EDGE_MARGINAL
 from gradmethods.backend.vectors import dot
 from gradmethods.errors import ConvergenceError
@@ -50,12 +51,12 @@ def checked(solution: Solution, loss_gradient: ArrayLike, tol: float) -> tuple[F
     largest_seed = np.abs(g * solution.marginals).max(initial=0.0)
     if largest_seed < _UNDERFLOW / tol:  # the gradient itself underflows
         return frozen(np.zeros(len(g))), 1.0
-    _require_within_range(solution, g, largest_seed, tol)
-    if graph.structure and needs_tables(solution.inference):
-        dense = solution.dense()
-        _require_settled(dense, graph.expand(g) * dense.marginals / largest_seed, tol)
-    else:
-        _require_settled(solution, g * solution.marginals / largest_seed, tol)
+    if not solution.has_tape:  # a tape is reversed in logs, and need not have settled
+        _require_within_range(solution, g, largest_seed, tol)
+        if graph.structure and needs_tables(solution.inference):
+            _require_settled(solution.dense(), graph.expand(g / largest_seed), tol)
+        else:
+            _require_settled(solution, g / largest_seed, tol)
     scale = 2.0 ** math.floor(math.log2(largest_seed))
     return frozen(g / scale), scale
 
@@ -85,23 +86,28 @@ def _require_within_range(solution: Solution, g: Floats, largest_seed: float, to
         )
 
 
-def _slot_masses(solution: Solution) -> Floats | None:
-    """The factors' marginals summed onto their slots, where the solution has those."""
+def _slot_sums(solution: Solution, g: Floats) -> tuple[Floats, Floats]:
+    """The factors' marginals summed onto their slots: as they are, and weighted by g."""
     graph = solution.model.graph
     if not graph.structure:
-        return marginalise(graph, solution.marginals)
-    if solution.fixed_point and solution.fixed_point.edges:
-        return sum_tables_onto_slots(graph, solution.fixed_point.edges)
-    return None
+        return marginalise(graph, solution.marginals), marginalise(graph, solution.marginals * g)
+    edges = solution.fixed_point.edges if solution.fixed_point else None
+    if edges is None:  # the variables' own marginals are all that there is to go by
+        masses = solution.marginals.take(node_entries(graph))
+        return masses, np.zeros(len(masses))
+    weighted = weighted_marginals(graph, edges, g)
+    return sum_tables_onto_slots(graph, edges), sum_tables_onto_slots(graph, weighted)
 
 
-def _require_settled(solution: Solution, seeds: Floats, tol: float) -> None:
-    """Inference does not wait for a negligible state, so check those that the loss depends on."""
+def _require_settled(solution: Solution, g: Floats, tol: float) -> None:
+    """Inference does not wait for a negligible state, so check those that the loss depends on.
+
+    `g` is scaled so that its largest seed μ·g is 1.
+    """
     graph = solution.model.graph
     entries = node_entries(graph)
-    weights = np.abs(seeds.take(entries))
-    if not graph.structure:
-        weights += marginalise(graph, np.abs(seeds))
+    slot_masses, weights = _slot_sums(solution, np.abs(g))
+    weights += np.abs(g * solution.marginals).take(entries)
     is_needed = (solution.marginals.take(entries) < NEGLIGIBLE) & (weights > tol)
     if not is_needed.any():
         return
@@ -109,10 +115,7 @@ def _require_settled(solution: Solution, seeds: Floats, tol: float) -> None:
     masses = np.maximum(solution.marginals.take(entries), TINY)
 
     # Such a state must agree with its tables, and with its messages.
-    misfits = np.zeros(len(entries))
-    slot_masses = _slot_masses(solution)
-    if slot_masses is not None:
-        misfits += np.abs(slot_masses[is_needed] / masses - 1)
+    misfits = np.abs(slot_masses[is_needed] / masses - 1)
     if solution.counting and solution.fixed_point:
         model, _ = levelled(solution.model)
         beliefs = belief_sums(model, solution.counting, solution.fixed_point.logs)
