@@ -101,11 +101,11 @@ def recurrence(inference: Inference, model: Model) -> MessagePassing | Coordinat
     """The sweeps of an inference for which `has_sweeps` holds, on a levelled model."""
     graph = model.graph
     unaries = pruned_unaries(model)
-    totals = np.ones(graph.n_variables)
     if isinstance(inference, MeanField):
+        totals = np.ones(graph.n_variables)
         factors = np.ones(graph.n_factors)
         problem = Problem.of(graph, finite_tables(model), unaries, factors, totals)
         return CoordinateAscent(graph, problem)
     counting = inference.counting(graph)  # type: ignore[attr-defined]
-    totals = getattr(counting, "totals", totals)
-    return MessagePassing(graph, Problem.of(graph, model.theta, unaries, counting.factors, totals))
+    problem = Problem.of(graph, model.theta, unaries, counting.factors, counting.totals)
+    return MessagePassing(graph, problem)

@@ -18,7 +18,6 @@ from gradmethods.methods.base import Gradient, GradientMethod, Work
 from gradmethods.model.conditioning import levelled
 
 _PATIENCE = 4  # times that of inference, which has Newton's method to turn to
-_OTHER_BRANCH = 1e-3  # in a marginal: two fixed points are seldom nearer each other than this
 _BRANCH_MARGIN = 100  # times the errors of both: a gap that they cannot explain
 _LOOSEST_SETTLING = 1e-6  # so that the marginals are well within the gap between two branches
 _TIGHTEST_SETTLING = 1e-12  # the changes of slow sweeps are mostly rounding below this

@@ -99,12 +99,6 @@ def edge_at(problem: Problem, factor: int, slot: int) -> Edge:
 
 
 @inline
-def block_size(edge: Edge) -> int:
-    """How many statistics the edge can reach."""
-    return edge.reach if edge.reach else edge.rows * edge.columns
-
-
-@inline
 def statistic_at(edge: Edge, row: int, column: int) -> int:
     """An entry's statistic, as an index into the flat layout, or `OUTSIDE`."""
     if edge.reach:

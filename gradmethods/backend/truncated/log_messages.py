@@ -10,34 +10,28 @@ from gradmethods.arrays import Floats
 from gradmethods.backend.log_sums import peak_of
 from gradmethods.backend.runtime import simd
 from gradmethods.backend.runtime.jit import inline
-from gradmethods.backend.runtime.rows import view
 from gradmethods.backend.runtime.simd import load, store
 from gradmethods.backend.runtime.vector_math import log
 from gradmethods.backend.structure import OUTSIDE
-from gradmethods.backend.truncated.edges import LANES, Edge, Problem, Work, block_size, statistic_at
+from gradmethods.backend.truncated.edges import LANES, Edge, Problem, Work, statistic_at
 from gradmethods.backend.truncated.matrices import (
     exponentiate,
+    load_weights,
     multiply,
     pull_back_source,
     pull_back_weights,
+    theta_peak,
 )
 
 SAFE_SUM = 1e-150
 """A larger sum has lost nothing to underflow, and a bar can be divided by it without overflow."""
 
-_FIRST, _COUNT, _PEAK = range(3)  # the entries of `Work.loaded`
-
-
-@inline
-def theta_peak(work: Work) -> float:
-    """What was taken off the log-potentials of the latest edge."""
-    return float(work.loaded[_PEAK])
-
 
 @inline
 def multiply_cavities(problem: Problem, edge: Edge, work: Work) -> float:
     """Set `work.product` from `work.cavities`. Returns the peak that they were measured from."""
-    _load_weights(problem, edge, work)
+    loaded = load_weights(problem, edge, work)
+    exponentiate(work.weights, 0.0, work.weights, loaded)
     peak = peak_of(work.cavities, 0, edge.rows)
     exponentiate(work.cavities, peak, work.source, edge.rows)
     multiply(edge, work)
@@ -81,29 +75,6 @@ def pull_back_message(problem: Problem, edge: Edge, work: Work, gradient: Floats
                 statistic = statistic_at(edge, row, column)
                 if statistic != OUTSIDE:
                     gradient[statistic] += scale * bar
-
-
-@inline
-def _load_weights(problem: Problem, edge: Edge, work: Work) -> None:
-    """exp(θ / c_α), unless the edge before had the same, as it often does with a shared table."""
-    count = problem.factors[edge.factor]
-    if work.loaded[_FIRST] == edge.first and work.loaded[_COUNT] == count:
-        return
-    size = block_size(edge)
-    for at in range(size):
-        work.weights[at] = view(problem.theta, edge.first, size)[at]
-    if edge.reach:
-        has_beyond = edge.reach < max(edge.rows, edge.columns)
-        work.weights[size] = 0.0 if has_beyond else -math.inf
-        size += 1
-    peak = peak_of(work.weights, 0, size)
-    scale = 1 / count
-    for at in range(size):
-        work.weights[at] = (work.weights[at] - peak) * scale
-    exponentiate(work.weights, 0.0, work.weights, size)
-    work.loaded[_FIRST] = edge.first
-    work.loaded[_COUNT] = count
-    work.loaded[_PEAK] = peak
 
 
 @inline

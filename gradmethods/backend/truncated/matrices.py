@@ -4,12 +4,15 @@ from typing import Any
 
 from gradmethods.arrays import Floats
 from gradmethods.backend.kinds.products import times_band
+from gradmethods.backend.log_sums import peak_of
 from gradmethods.backend.runtime import simd
 from gradmethods.backend.runtime.jit import helper, inline
 from gradmethods.backend.runtime.rows import view
 from gradmethods.backend.runtime.simd import SINGLE, load, store
 from gradmethods.backend.runtime.vector_math import exp
-from gradmethods.backend.truncated.edges import LANES, Edge, Work
+from gradmethods.backend.truncated.edges import LANES, Edge, Problem, Work
+
+_FIRST, _COUNT, _PEAK = range(3)  # the entries of `Work.loaded`
 
 
 @helper
@@ -17,6 +20,39 @@ def exponentiate(logs: Floats, peak: float, target: Floats, count: int) -> None:
     """target = exp(logs − peak), for arrays of `Work`. It is at most 1, and 0 for −inf − (−inf)."""
     for at in range(0, count, len(LANES)):
         store(target, at, exp(simd.minimum(0.0, load(logs, at, LANES) - peak)))
+
+
+@inline
+def load_weights(problem: Problem, edge: Edge, work: Work) -> int:
+    """Set the weights to (θ − its peak) / c_α, and return how many they are.
+
+    Where the edge before had the same, as it often does with a shared table, it sets none.
+    """
+    count = problem.factors[edge.factor]
+    if work.loaded[_FIRST] == edge.first and work.loaded[_COUNT] == count:
+        return 0
+    size = edge.reach if edge.reach else edge.rows * edge.columns
+    for at in range(size):
+        work.weights[at] = view(problem.theta, edge.first, size)[at]
+    if edge.reach:
+        # Where no entry lies beyond the band, its 0 must not count as the peak.
+        has_beyond = edge.reach < max(edge.rows, edge.columns)
+        work.weights[size] = 0.0 if has_beyond else work.weights[0]
+        size += 1
+    peak = peak_of(work.weights, 0, size)
+    scale = 1 / count
+    for at in range(size):
+        work.weights[at] = (work.weights[at] - peak) * scale
+    work.loaded[_FIRST] = edge.first
+    work.loaded[_COUNT] = count
+    work.loaded[_PEAK] = peak
+    return size
+
+
+@inline
+def theta_peak(work: Work) -> float:
+    """What `load_weights` took off the log-potentials."""
+    return float(work.loaded[_PEAK])
 
 
 @inline

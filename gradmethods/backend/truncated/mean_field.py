@@ -20,13 +20,13 @@ from gradmethods.backend.truncated.edges import (
     Edge,
     Problem,
     Work,
-    block_size,
     edge_at,
     gather_cavities,
     scatter_cavities,
 )
 from gradmethods.backend.truncated.matrices import (
     exponentiate,
+    load_weights,
     multiply,
     pull_back_source,
     pull_back_weights,
@@ -34,7 +34,7 @@ from gradmethods.backend.truncated.matrices import (
 
 
 class CoordinateAscent:
-    """The `Recurrence` of mean field. The factors' log-potentials must be finite."""
+    """The `Recurrence` of mean field. The tables must be finite, and each c_α must be 1."""
 
     def __init__(self, graph: FlatGraph, problem: Problem) -> None:
         self.problem = problem
@@ -74,10 +74,7 @@ class CoordinateAscent:
 @inline
 def _load(problem: Problem, edge: Edge, logs: Floats, no_messages: Floats, work: Work) -> None:
     """The weights are θ itself, and the source is the product of the other variables' beliefs."""
-    size = block_size(edge)
-    for at in range(size):
-        work.weights[at] = view(problem.theta, edge.first, size)[at]
-    work.weights[size] = 0.0  # beyond a band
+    load_weights(problem, edge, work)
     gather_cavities(problem.layout, edge, logs, no_messages, work)
     exponentiate(work.cavities, 0.0, work.source, edge.rows)
 

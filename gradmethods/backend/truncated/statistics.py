@@ -24,9 +24,8 @@ from gradmethods.backend.truncated.log_messages import (
     compute_message,
     pull_back_message,
     sum_exponentials,
-    theta_peak,
 )
-from gradmethods.backend.truncated.matrices import exponentiate
+from gradmethods.backend.truncated.matrices import exponentiate, theta_peak
 
 
 @inline
