@@ -22,5 +22,5 @@ def test_a_package_can_offer_a_method(tmp_path, monkeypatch, capsys):
 
 def test_check_passes_ours_and_fails_the_biased_example(capsys):
     assert main(["check", "backbp"]) == 0
-    assert main(["check", f"{ROOT / 'examples/truncated_method.py'}:Truncated"]) == 1
+    assert main(["check", f"{ROOT / 'examples/biased_method.py'}:LooseRerun"]) == 1
     assert "does not conform" in capsys.readouterr().out

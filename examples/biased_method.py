@@ -2,8 +2,8 @@
 
 Check it, and then compare it with a built-in method:
 
-    gradmethods check examples/truncated_method.py:Truncated
-    gradmethods compare --methods backbp examples/truncated_method.py:Truncated \
+    gradmethods check examples/biased_method.py:LooseRerun
+    gradmethods compare --methods backbp examples/biased_method.py:LooseRerun \
         --tol 1e-2,1e-4,1e-6 --out out/biased
 """
 
@@ -15,7 +15,7 @@ import gradmethods as gm
 
 
 @dataclass(frozen=True)
-class Truncated(gm.GradientMethod):
+class LooseRerun(gm.GradientMethod):
     """One-sided differences, with the rerun cut short whatever `tol` asks for."""
 
     step: float = 1e-4
