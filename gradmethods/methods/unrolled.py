@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from gradmethods.arrays import Floats, require_count
+from gradmethods.arrays import TINY, Floats, require_count
 from gradmethods.backend.truncated.tape import NO_RECORD, Recurrence
 from gradmethods.backend.vectors import norm
 from gradmethods.errors import ConvergenceError, NotApplicableError
@@ -22,8 +23,8 @@ _BRANCH_MARGIN = 100  # times the errors of both: a gap that they cannot explain
 _LOOSEST_SETTLING = 1e-6  # so that the marginals are well within the gap between two branches
 _TIGHTEST_SETTLING = 1e-12  # the changes of slow sweeps are mostly rounding below this
 _GROWTH = 1.5  # of the depth: all the earlier tries cost twice as much as the last
-_SLOWEST_RATE = 1 - 1e-9  # keeps the sum of a geometric series finite
-_REMEDY = "the sweeps are unstable or too slow from a cold start; use Auto"
+_SMALLEST_GAP = 1e-8  # 1 − rate: inference itself cannot resolve a slower mode in float64
+_REMEDY = "raise max_iterations, or use Auto where sweeps from cold are unstable or too slow"
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,24 @@ class _UntapedSweeps(Iteration):
         return float(np.abs(self.beliefs - previous).max(initial=0.0))
 
 
+class _Truncation(NamedTuple):
+    depth: int
+    values: Floats  # dL/dθ
+    on_start: float  # the norm of ∂L/∂(cold state), which is 0 at a stable fixed point
+
+
+def _remaining_error(earlier: _Truncation, latest: _Truncation, known_rate: float) -> float:
+    """Each further sweep adds about `on_start` to the gradient, and that falls geometrically.
+
+    Its rate shows a mode that the marginals hide, as those of a symmetric model do.
+    """
+    sweeps = latest.depth - earlier.depth
+    seen_rate = (latest.on_start / max(earlier.on_start, TINY)) ** (1 / sweeps)
+    rate = min(max(seen_rate, known_rate), 1 - _SMALLEST_GAP)
+    moved = norm(latest.values - earlier.values)
+    return float(max(moved / (1 - rate**sweeps), latest.on_start / (1 - rate)))
+
+
 class _ColdRun:
     """The gradient at a fixed point, as the limit of ever deeper truncations."""
 
@@ -87,26 +106,24 @@ class _ColdRun:
         self._rate = solution.fixed_point.sweep_rate if solution.fixed_point else 0.0
 
     def gradient(self) -> Gradient:
-        depth = self._settling_depth()
-        values, _ = self._unroll(depth)
-        error = math.inf
-        while depth < self._method.max_iterations:
-            deeper = min(math.ceil(_GROWTH * depth) + 1, self._method.max_iterations)
-            previous = values
-            values, on_start = self._unroll(deeper)
+        limit = self._method.max_iterations
+        latest = self._unroll(self._settling_depth())
+        error = norm(latest.values)
+        was_within = False
+        while latest.depth < limit:
+            earlier = latest
+            latest = self._unroll(min(math.ceil(_GROWTH * latest.depth) + 1, limit))
+            error = _remaining_error(earlier, latest, self._rate)
+            size = norm(latest.values)
+            is_within = self._accuracy.allows(error, size)
 
-            # Over these sweeps the slowest known mode has shrunk by `left`. The marginals may not
-            # have shown a slower one, but the loss then still depends on the start.
-            rate = min(self._rate, _SLOWEST_RATE)
-            left = rate ** (deeper - depth)
-            error = max(norm(values - previous) / (1 - left), on_start / (1 - rate))
-            depth = deeper
-            size = norm(values)
-            if self._accuracy.allows(error, size):
+            # A slow mode may have emerged only in these last sweeps. The next ones will show it.
+            has_forgotten = self._accuracy.allows(latest.on_start / _SMALLEST_GAP, size)
+            if is_within and (was_within or has_forgotten):
                 estimate = self._accuracy.estimate(error, size)
-                return Gradient(values, estimate, self._work, algorithm="sweeps from cold")
-        remedy = f"raise max_iterations, or {_REMEDY}"
-        raise self._accuracy.failure(self._method, error, norm(values), remedy)
+                return Gradient(latest.values, estimate, self._work, algorithm="sweeps from cold")
+            was_within = is_within
+        raise self._accuracy.failure(self._method, error, norm(latest.values), _REMEDY)
 
     def _settling_depth(self) -> int:
         """How many sweeps the variables' marginals take to settle on those of the solution."""
@@ -129,11 +146,11 @@ class _ColdRun:
         self._require_same_branch(sweeps.beliefs, progress.residual)
         return progress.iterations
 
-    def _unroll(self, depth: int) -> tuple[Floats, float]:
+    def _unroll(self, depth: int) -> _Truncation:
         inference = self._solution.inference
         truncated = sweep_with_tape(inference, self._solution.model, depth, inference)
         self._work += Work(inference_runs=1, sweeps=2 * depth)
-        return truncated.pull_back_to_start(self._g)
+        return _Truncation(depth, *truncated.pull_back_to_start(self._g))
 
     def _require_same_branch(self, beliefs: Floats, error: float) -> None:
         solution = self._solution
