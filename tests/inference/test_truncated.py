@@ -19,7 +19,7 @@ from gradmethods.inference.registry import make_inference
 from gradmethods.study.oracles import enumerate_model
 
 MIXED = gm.FactorGraph(
-    [2, 3, 4, 2, 5, 1, 3], [(0, 1, 2), (3, 1), (2,), (), (4, 3, 0, 5), (1, 4), (1, 4), (2, 0)]
+    [2, 3, 4, 2, 5, 1, 3], [(0, 1, 2), (3, 1), (2,), (4, 3, 0, 5), (1, 4), (1, 4), (2, 0)]
 )
 GRID = gm.FactorGraph.grid(3, 2, 3)
 ALL_GRAPHS = {"mixed arities": MIXED, "grid": GRID, **GRAPHS}
@@ -167,7 +167,7 @@ def test_each_kind_agrees_with_its_dense_form_under_zeros_and_masks(graph, infer
 
 
 def test_one_sweep_of_bethe_is_exact_on_a_forest():
-    scopes = [(0, 1), (2, 1), (1, 3, 4), (4,), (7, 5), (1, 6)]
+    scopes = [(0, 1), (2, 1), (1, 3, 4), (4,), (), (7, 5), (1, 6)]
     graph = gm.FactorGraph([2, 3, 4, 2, 3, 2, 3, 2, 2], scopes)
     theta = normal_model(graph, 2.0).theta.copy()
     graph.factor_view(theta, 0)[:, 2] = -np.inf
@@ -266,7 +266,7 @@ def test_a_gradient_that_overflows_is_an_error():
         solution.pull_back([1, 0, 0, 0])
 
 
-def test_a_hub_and_many_labels_cost_no_table_for_each_edge():
+def test_many_labels_cost_no_table_for_each_edge():
     states = 50_000
     graph = gm.FactorGraph([states] * 4, [(0, 1), (0, 2), (3, 0)], gm.Potts())
     theta = np.zeros(graph.size)

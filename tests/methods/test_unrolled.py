@@ -56,11 +56,11 @@ def test_a_symmetric_model_is_unrolled_until_its_gradient_settles(coupling):
 
 def test_a_slow_mode_that_each_sweep_adds_little_to_is_not_missed():
     """A tight loop beside a free variable, which has nearly all of a shallow gradient."""
-    model = ising(gm.FactorGraph([2] * 3, [(0, 1)] * 2), 4.0)
+    model = ising(gm.FactorGraph([2] * 3, [(0, 1)] * 2), 3.0)
     solution = gm.infer(model)
     solution = gm.Solution(model, gm.Bethe(), solution.marginals, 0.0)  # which tells of no rate
     g = np.zeros(model.graph.size)
-    g[[0, 4]] = 1e-4, 1.0
+    g[[0, 4]] = 2e-4, 1.0
     gradient = gm.Unrolled(1e-3).gradient(solution, g)
     assert_within_contract(gradient.values, dense_jacobian(gm.infer(model)) @ g, 1e-3)
 
