@@ -16,12 +16,13 @@ from gradmethods.inference.progress import Verdict
 from gradmethods.inference.truncated import has_sweeps, recurrence, sweep_with_tape
 from gradmethods.methods.accuracy import Accuracy
 from gradmethods.methods.base import Gradient, GradientMethod, Work
+from gradmethods.methods.tightening import tighten_if_possible
 from gradmethods.model.conditioning import levelled
 
 _PATIENCE = 4  # times that of inference, which has Newton's method to turn to
-_BRANCH_MARGIN = 100  # times the errors of both: a gap that they cannot explain
-_LOOSEST_SETTLING = 1e-6  # so that the marginals are well within the gap between two branches
-_TIGHTEST_SETTLING = 1e-12  # the changes of slow sweeps are mostly rounding below this
+_SETTLED = 1e-6  # in a marginal: near enough to a fixed point to tell which one it is
+_SAME_BRANCH = 10 * _SETTLED  # both the solution and the sweeps may be off, by an estimate
+_OTHER_BRANCH = 1e-3  # a smaller gap may be a slow mode's, which further sweeps close
 _GROWTH = 1.5  # of the depth: all the earlier tries cost twice as much as the last
 _SMALLEST_GAP = 1e-8  # 1 − rate: inference itself cannot resolve a slower mode in float64
 _REMEDY = "raise max_iterations, or use Auto where sweeps from cold are unstable or too slow"
@@ -60,7 +61,7 @@ class Unrolled(GradientMethod):
             return Gradient(solution.pull_back(g), 0.0, work, algorithm="tape")
         if not has_sweeps(solution.inference):
             raise self._declined(solution, "sweeps to reverse")
-        return _ColdRun(self, solution, g).gradient()
+        return _ColdRun(self, tighten_if_possible(solution, _SETTLED), g).gradient()
 
 
 class _UntapedSweeps(Iteration):
@@ -80,6 +81,7 @@ class _Truncation(NamedTuple):
     depth: int
     values: Floats  # dL/dθ
     on_start: float  # the norm of ∂L/∂(cold state), which is 0 at a stable fixed point
+    gap: float  # from the solution's marginals
 
 
 def _remaining_error(earlier: _Truncation, latest: _Truncation, known_rate: float) -> float:
@@ -120,6 +122,8 @@ class _ColdRun:
             # A slow mode may have emerged only in these last sweeps. The next ones will show it.
             has_forgotten = self._accuracy.allows(latest.on_start / _SMALLEST_GAP, size)
             if is_within and (was_within or has_forgotten):
+                if latest.gap > _SAME_BRANCH + self._solution.error:
+                    raise _on_another_branch(latest.gap)
                 estimate = self._accuracy.estimate(error, size)
                 return Gradient(latest.values, estimate, self._work, algorithm="sweeps from cold")
             was_within = is_within
@@ -132,7 +136,7 @@ class _ColdRun:
         sweeps = _UntapedSweeps(recurrence(solution.inference, model))
         patience = _PATIENCE * default_patience(model.graph)
         driver = Driver(sweeps, self._method.max_iterations, patience=patience)
-        verdict = driver.run(min(max(self._method.tol, _TIGHTEST_SETTLING), _LOOSEST_SETTLING))
+        verdict = driver.run(_SETTLED)
         progress = driver.progress
         if verdict in (Verdict.RUNNING, Verdict.STALLED):
             raise ConvergenceError(
@@ -143,20 +147,26 @@ class _ColdRun:
         self._work = Work(sweeps=progress.iterations)
         if progress.lasting_rate < 1:
             self._rate = max(self._rate, progress.lasting_rate)
-        self._require_same_branch(sweeps.beliefs, progress.residual)
+        gap = self._gap(sweeps.beliefs)
+        if gap > _OTHER_BRANCH:
+            raise _on_another_branch(gap)
         return progress.iterations
 
     def _unroll(self, depth: int) -> _Truncation:
         inference = self._solution.inference
         truncated = sweep_with_tape(inference, self._solution.model, depth, inference)
         self._work += Work(inference_runs=1, sweeps=2 * depth)
-        return _Truncation(depth, *truncated.pull_back_to_start(self._g))
+        values, on_start = truncated.pull_back_to_start(self._g)
+        return _Truncation(depth, values, on_start, self._gap(truncated.marginals))
 
-    def _require_same_branch(self, beliefs: Floats, error: float) -> None:
-        solution = self._solution
-        gap = np.abs(beliefs - solution.marginals[: len(beliefs)]).max(initial=0.0)
-        if gap > _BRANCH_MARGIN * (error + solution.error + _TIGHTEST_SETTLING):
-            raise NotApplicableError(
-                f"Unrolled does not apply to this solution: sweeps from a cold start end on "
-                f"another branch, where a marginal differs by {gap:.2g}. Use Auto"
-            )
+    def _gap(self, marginals: Floats) -> float:
+        """How far the variables' marginals are from those of the solution."""
+        nodes = slice(self._solution.model.graph.node_size)
+        return float(np.abs(marginals[nodes] - self._solution.marginals[nodes]).max(initial=0.0))
+
+
+def _on_another_branch(gap: float) -> NotApplicableError:
+    return NotApplicableError(
+        "Unrolled does not apply to this solution: sweeps from a cold start end on another "
+        f"branch, where a marginal differs by {gap:.2g}. Use Auto"
+    )

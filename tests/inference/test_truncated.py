@@ -293,15 +293,15 @@ def test_checkpoints_change_no_bit(inference, sweeps, monkeypatch):
 
 
 def test_a_tape_over_its_budget_grows_like_the_root_of_the_sweeps(monkeypatch):
-    monkeypatch.setattr(tape, "TAPE_BYTES", 2**20)
+    monkeypatch.setattr(tape, "TAPE_BYTES", 2**18)
     model = gm.random_model(gm.FactorGraph([50] * 3, [(0, 1), (1, 2), (2, 0)], gm.Potts()))
     g = random_g(model)
     truncate(model, gm.Bethe()).pull_back(g)  # so that the compiler is not measured
     tracemalloc.start()
-    truncate(model, gm.Bethe(), sweeps=900).pull_back(g)
+    truncate(model, gm.Bethe(), sweeps=400).pull_back(g)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < 150 * 8 * model.graph.message_size
+    assert peak < 100 * 8 * model.graph.message_size
 
 
 def test_no_result_depends_on_the_threads():

@@ -72,6 +72,15 @@ def test_it_declines_a_solution_on_another_branch():
         gm.Unrolled().gradient(against_the_field, random_g(against_the_field.model))
 
 
+def test_it_tells_apart_two_branches_that_are_close():
+    graph = gm.FactorGraph([2, 2], [(0, 1)] * 3)
+    solution = gm.infer(ising(graph, 1.0, 0.01))
+    moved = solution.marginals + 1e-4 * np.resize([1, -1], graph.size)
+    nearby = gm.Solution(solution.model, gm.Bethe(), moved, 0.0)
+    with pytest.raises(gm.NotApplicableError, match="another branch"):
+        gm.Unrolled().gradient(nearby, random_g(solution.model))
+
+
 def test_it_raises_where_the_sweeps_do_not_settle():
     glass = spin_glass(8, 10)
     with pytest.raises(gm.ConvergenceError, match="unstable or too slow"):
