@@ -256,6 +256,7 @@ def test_messages_that_double_with_each_sweep_stay_finite():
     model = gm.Model(graph, [1, 0, 0, 0, 0, -np.inf, -np.inf, 0])
     solution = truncate(model, gm.Bethe(), sweeps=1000)
     assert_close(solution.marginals, [1, 0, 1, 0, 4, 0, 0, 0])
+    assert -np.inf < solution.log_marginals[1] < -1e100
     assert not solution.pull_back(random_g(model)).any()
 
 
