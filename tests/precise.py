@@ -28,7 +28,7 @@ SOFT_ZERO = -300  # and takes this log-weight; a loop can give its states the fo
 SETTLED = 1e-25  # a Newton step this short leaves an error that float64 cannot see
 FLAT = 1e-20  # a curvature this small comes only from the soft zeros
 MASSLESS = 1e-25  # a state below this is on the boundary, and is no direction of the Hessian
-MOST_BITS = 8 * BITS  # for counting numbers far apart, whose soft zeros are deeper still
+MOST_BITS = 2 * BITS  # for counting numbers far apart, whose soft zeros are deeper still
 MAX_STEPS = 80  # of Newton's method; more would decide a few more cases, and slow the search
 LONGEST_MOVE = 0.1  # of a marginal in one step, to stay where the linearisation holds
 
