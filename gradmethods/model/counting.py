@@ -36,8 +36,9 @@ class CountingNumbers:
         self.largest = float(self.factors.max(initial=0.0))
         self.weights = Weights(self.factors, self.largest if self.smallest == self.largest else 0.0)
         """The ρ_α as the backend takes them."""
-        self.smallest_total = 1.0 if variables is None else float(self.totals.min(initial=np.inf))
-        self.largest_total = 1.0 if variables is None else float(self.totals.max(initial=0.0))
+        has_totals = variables is not None and graph.n_variables > 0
+        self.smallest_total = float(self.totals.min()) if has_totals else 1.0
+        self.largest_total = float(self.totals.max()) if has_totals else 1.0
         self.lightest = min(self.smallest, self.smallest_total)
         """The least of the ρ_α and ĉ_i, by which log-potentials are divided in an exponent."""
         self.heaviest = max(self.largest, self.largest_total)

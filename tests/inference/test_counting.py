@@ -160,6 +160,7 @@ def test_a_belief_that_one_update_throws_out_of_range_is_not_lost():
 def test_newton_takes_over_where_sweeps_diverge():
     model = ising(EDGE, 0.2, [0.01, -0.002])
     solution = gm.infer(model, with_totals(EDGE, 1.0, [1e-2, 50.0]), 1e-11)
+    assert solution.algorithms == ("sweeps", "damped sweeps", "newton")
     assert stationarity_gap(solution) < 1e-9
     assert_right_gradients(solution, [gm.Auto, gm.Cholesky])
 

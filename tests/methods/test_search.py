@@ -2,7 +2,7 @@
 
 import pytest
 import search
-from hostile_models import make_case
+from hostile_models import FIRST_COUNTING_SEED, make_case
 
 import gradmethods as gm
 
@@ -13,7 +13,7 @@ def assert_answered(findings):
     assert "Auto" not in findings.refusals
 
 
-@pytest.mark.parametrize("seed", range(160))
+@pytest.mark.parametrize("seed", [*range(160), *(FIRST_COUNTING_SEED + k for k in range(13))])
 def test_no_wrong_number(seed):
     findings = search.examine(seed)
     assert findings.faults == []
