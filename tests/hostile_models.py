@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from hostile_kinds import leading_part, with_kind
 from hostile_numbers import Numbers, random_numbers
 
 import gradmethods as gm
@@ -13,6 +14,7 @@ MASKS = (-np.inf, -1e4, -1e9, -1e12, float(np.finfo(np.float32).min))
 LOSSES = ("everywhere", "nodes", "one entry", "log", "log of tables")
 PACKED_GRID = 12  # the side of a grid that is large enough for sweeps in float32
 FIRST_COUNTING_SEED = 100_000_000  # from here on, the inference is `Counting`
+FIRST_KIND_SEED = 200_000_000  # from here on it only may be, and the factors are not `Dense`
 
 
 class Builder:
@@ -235,6 +237,8 @@ class Case:
     """Those of `whole`, which take the place of `rho`."""
     scale: float = 1.0
     """The solver gets θ and the numbers times this, which leaves the marginals as they are."""
+    structured: gm.Model | None = None
+    """If given, the solver gets this in place of `whole`, which is its dense form."""
 
     def weights(self, graph):
         """ρ and the totals ĉ on the graph of `model` or `whole`. Either may be None."""
@@ -253,7 +257,8 @@ class Case:
         return gm.TreeReweighted(self.rho, algorithm=self.algorithm)
 
     def solve(self):
-        model = gm.Model(self.whole.graph, self.scale * self.whole.theta)
+        given = self.structured or self.whole
+        model = gm.Model(given.graph, self.scale * given.theta)
         start = None
         if self.start_scale:
             scaled = gm.Model(model.graph, self.start_scale * model.theta)
@@ -288,7 +293,8 @@ def make_case(seed):
         family = unevenly_tied
     if family is strong and cycle % 2:
         family = mixed_shapes
-    is_counting = seed >= FIRST_COUNTING_SEED
+    has_kind = seed >= FIRST_KIND_SEED
+    is_counting = cycle % 4 == 0 if has_kind else seed >= FIRST_COUNTING_SEED
     if is_counting and family in (tied, near_critical) and cycle % 3 == 0:
         family = tied_tree
     rho = pick(rng, [0.3, 0.7, 1, 1, 1.5, 3] if is_counting else [1.0, 1.0, 1.0, 0.8, 0.5, None])
@@ -308,7 +314,11 @@ def make_case(seed):
         algorithm=pick(rng, ["auto"] * 4 + ["newton"]),
         start_scale=pick(rng, [None] * 12 + [0.3, 0.99, 1.5]),
     )
+    if has_kind:
+        case.structured = with_kind(rng, model, case.whole)
+        case.whole = case.structured.dense()
+        case.model = leading_part(case.whole, model.graph.n_variables)
     if is_counting:
-        case.numbers = random_numbers(rng, model.graph, case.whole.graph, rho)
+        case.numbers = random_numbers(rng, case.model.graph, case.whole.graph, rho)
         case.scale = pick(rng, [1, 1, 1, 2**-12, 1 / 8, 4, 64])
     return case

@@ -1,6 +1,6 @@
 """Hunts for wrong numbers: holds `infer` and every method against answers in high precision.
 
-Usage: python tests/search.py [--minutes 10] [--first SEED] [--counting] [SEED ...]
+Usage: python tests/search.py [--minutes 10] [--first SEED] [--counting | --kinds] [SEED ...]
 """
 
 import argparse
@@ -16,7 +16,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import precise
-from hostile_models import FIRST_COUNTING_SEED, make_case
+from hostile_models import FIRST_COUNTING_SEED, FIRST_KIND_SEED, make_case
 from precise_algebra import UndecidedError
 
 import gradmethods as gm
@@ -47,14 +47,24 @@ def examine(seed, **changes):
     except gm.ConvergenceError:
         findings.refusals.append("infer")
         return findings
+    except (gm.InvalidModelError, gm.NotApplicableError):
+        if not case.structured:
+            raise
+        findings.refusals.append("the model")  # sharing a table can make zeros contradict
+        return findings
     entries = entries_of_part(case)
-    part = SimpleNamespace(model=case.model, marginals=solution.marginals[entries])
+    dense = solution.dense()
+    part = SimpleNamespace(model=case.model, marginals=dense.marginals[entries])
     if case.rho is not None:
         part.messages = solution.messages[: case.model.graph.message_size]
     check_log_partition(case, solution, findings)
 
-    g = case.loss_gradient(part.marginals, np.random.default_rng(seed))
-    truth = nearby_truth(case, part, g)
+    g = np.zeros(case.whole.graph.size)
+    g[entries] = case.loss_gradient(part.marginals, np.random.default_rng(seed))
+    graph = solution.model.graph
+    if case.structured:  # the mean of g over each statistic's entries
+        g = graph.contract(g * dense.marginals) / np.maximum(solution.marginals, 1e-300)
+    truth = nearby_truth(case, part, graph.expand(g)[entries])
     if truth is None:
         findings.refusals.append("the oracle")
         return findings
@@ -105,7 +115,7 @@ def check_log_partition(case, solution, findings):
         offset += theta[block].max()
         theta[block] -= theta[block].max()
     value = offset + precise.objective(
-        gm.Model(graph, theta), solution.marginals, *case.weights(graph)
+        gm.Model(graph, theta), solution.dense().marginals, *case.weights(graph)
     )
     # The objective is off the polytope to first order, with multipliers of up to about 100.
     allowed = 100 * max(solution.error, 1e-11) + 1e-14 * abs(offset)
@@ -125,21 +135,19 @@ def check_marginals(case, part, truth, findings):
 
 
 def check_gradients(case, solution, g, truth, findings):
-    entries = entries_of_part(case)
-    whole_g = np.zeros(case.whole.graph.size)
-    whole_g[entries] = g
-    right = np.zeros(len(whole_g))
-    right[entries] = truth.gradient / case.scale
+    right = np.zeros(case.whole.graph.size)
+    right[entries_of_part(case)] = truth.gradient / case.scale
+    right = solution.model.graph.contract(right)
     size = np.linalg.norm(right)
     has_mass = (truth.marginals > 1e-16) & (np.abs(case.model.theta) < precise.MASK_DEPTH)
     magnitude = np.abs(case.scale * case.model.theta[has_mass]).max(initial=1.0)
-    floor = FLOOR * magnitude * np.linalg.norm(solution.marginals * whole_g)
+    floor = FLOOR * magnitude * np.linalg.norm(solution.marginals * g)
     methods = {method.__name__: method for method in METHODS}
     if case.numbers:
         methods |= ON_THE_FULL_SYSTEM
     for name, method in methods.items():
         try:
-            gradient = method(case.method_tol).gradient(solution, whole_g)
+            gradient = method(case.method_tol).gradient(solution, g)
         except gm.NotApplicableError:
             continue
         except gm.ConvergenceError:
@@ -160,9 +168,11 @@ def main():
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--first", type=int, default=0, help="the seed to begin with")
     parser.add_argument("--refusals", action="store_true", help="list what raised, too")
-    parser.add_argument("--counting", action="store_true", help="go through the seeds of Counting")
+    for flag, offset in ("--counting", FIRST_COUNTING_SEED), ("--kinds", FIRST_KIND_SEED):
+        seeds = {"dest": "offset", "action": "store_const", "const": offset, "default": 0}
+        parser.add_argument(flag, help=f"count the seeds from {offset:,}", **seeds)
     options = parser.parse_args()
-    first = options.first + (FIRST_COUNTING_SEED if options.counting else 0)
+    first = options.first + options.offset
 
     deadline = time.monotonic() + 60 * options.minutes
     checked = collections.Counter()

@@ -33,8 +33,10 @@ class Accuracy:
 
     @classmethod
     def of(cls, tol: float, solution: Solution, weighted_norm: float) -> Self:
-        magnitude = min(felt_magnitude(solution.model, solution.marginals), LARGE)
-        return cls(tol, weighted_norm, weighted_norm * magnitude)
+        # Counting numbers above 1 divide both the exponents and the gradient.
+        divisor = max(1.0, solution.counting.lightest) if solution.counting else 1.0
+        magnitude = felt_magnitude(solution.model, solution.marginals) / divisor
+        return cls(tol, weighted_norm, weighted_norm * min(max(magnitude, 1.0), LARGE) / divisor)
 
     @property
     def _floor(self) -> float:

@@ -27,9 +27,9 @@ _PATIENCE = 4  # times that of inference, which has Newton's method to turn to
 class BackBP(GradientMethod):
     """Back belief propagation: message passing in reverse mode (Eaton and Ghahramani, 2009).
 
-    It applies to solutions of `Bethe` and `TreeReweighted`, and is usually the fastest method. It
-    converges as fast as message passing does. So `gradient` raises `ConvergenceError` where that
-    is unstable or too slow: there, use `Cholesky` or `Symmlq`.
+    It applies to solutions of `Bethe`, `TreeReweighted` and `Counting`, and is usually the fastest
+    method. It converges as fast as message passing does. So `gradient` raises `ConvergenceError`
+    where that is unstable or too slow: there, use `Cholesky` or `Symmlq`.
 
     Args:
         tol: The relative 2-norm error wanted in the gradient.

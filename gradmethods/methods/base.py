@@ -231,6 +231,8 @@ class GradientMethod(abc.ABC):
         """
         nodes = slice(solution.model.graph.node_size)
         field = gradient.values[nodes] / max(np.abs(gradient.values[nodes]).max(), TINY)
+        if solution.counting:
+            field *= solution.counting.state_totals  # a log-belief moves by its field over ĉ
         model, _ = levelled(solution.model)
         theta = model.theta.copy()
         theta[nodes] += _PUSH * solution.error / solution.susceptibility * field

@@ -124,7 +124,7 @@ def any_counting(
 
     # H(μ_α) − H(μ_i) is concave, so each factor can lend an equal share to each of its variables.
     arities = np.diff(layout.slot_start)
-    shares = np.repeat(counting.factors / arities, arities)
+    shares = np.repeat(counting.factors / np.maximum(arities, 1), arities)
     loans = np.bincount(layout.slot_variable, shares, graph.n_variables)
     counting.is_concave = bool((by_variable + loans >= 0).all())
     return counting
