@@ -42,10 +42,19 @@ def times_band(
     before = fill_like(target, 0.0, lanes)
     for b in range(count):
         before += get_row(source, b - reach, lanes)
-        total = (before + get_row(target, b, lanes)) * get_row(band, reach, lanes)
-        for distance in range(reach):
-            total += at_distance(source, b, distance, lanes) * get_row(band, distance, lanes)
-        set_row(target, b, total, lanes)
+        outside = before + get_row(target, b, lanes)
+        set_row(target, b, band_row(band, source, b, outside, radius, lanes), lanes)
+
+
+@inline
+def band_row(
+    band: Reals, source: Reals, state: int, outside: Vector, radius: Width, lanes: Width
+) -> Vector:
+    """One row of `times_band`, given the sum of `source` outside the band around `state`."""
+    total = outside * get_row(band, len(radius), lanes)
+    for distance in range(len(radius)):
+        total += at_distance(source, state, distance, lanes) * get_row(band, distance, lanes)
+    return total
 
 
 @inline
@@ -90,4 +99,17 @@ def times_table(
         total = zero
         for a in range(states):
             total += get_row(source, a, lanes) * entry(table, a * along_a + b * along_b)
+        set_row(target, b, total, lanes)
+
+
+@inline
+def times_tables(
+    tables: Reals, strides: tuple[int, int], source: Reals, states: int, target: Reals, lanes: Width
+) -> None:
+    """The same for a square table in each lane. `tables` has a row for each entry."""
+    along_a, along_b = strides
+    for b in range(states):
+        total = fill_like(target, 0.0, lanes)
+        for a in range(states):
+            total += get_row(source, a, lanes) * get_row(tables, a * along_a + b * along_b, lanes)
         set_row(target, b, total, lanes)

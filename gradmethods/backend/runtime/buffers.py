@@ -1,4 +1,4 @@
-"""Recycles the memory of mid-sized vectors.
+"""Recycles the memory of mid-sized vectors, and of tapes.
 
 Between calls the C allocator hands such blocks back to the system, and faulting them in again costs
 up to a fifth of a gradient's time.
@@ -6,10 +6,12 @@ up to a fifth of a gradient's time.
 
 import collections
 import contextlib
+import math
 import weakref
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar, cast
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from gradmethods.arrays import Floats, Reals, Singles
 from gradmethods.backend.runtime.jit import kernel
@@ -22,11 +24,14 @@ _Block: TypeAlias = tuple[int, memoryview, weakref.ref[Floats]]
 _SMALLEST = 2**14  # entries: the allocator keeps smaller blocks itself
 _LARGEST = 2**21  # entries: larger blocks come in huge pages, which fault in fast
 _POOL_SIZE = 20  # blocks: more would save more faults, and hold more idle memory
+_TAPE_POOL_SIZE = 16  # blocks: a batch has a tape for each image
+_TAPE_SLACK = 1.5  # a tape may take a block this much too large, since images vary in size
 _CACHE_LINE = 64  # bytes
 _ENTRY_BYTES = 8
 
 # The latest blocks handed out. They are polled, because a finaliser could swallow a Ctrl-C.
 _pool: collections.deque[_Block] = collections.deque(maxlen=_POOL_SIZE)
+_tapes: collections.deque[_Block] = collections.deque(maxlen=_TAPE_POOL_SIZE)
 
 
 def empty(size: int) -> Floats:
@@ -35,7 +40,7 @@ def empty(size: int) -> Floats:
         return np.empty(size)
     if size > _LARGEST:
         return np.frombuffer(_allocate(size))
-    memory = _take_idle(size)
+    memory = _take_idle(_pool, size, size)
     if memory is None:
         memory = _allocate(size)
     array = np.frombuffer(memory)  # NumPy makes this array, not the buffer, the base of its views
@@ -45,9 +50,33 @@ def empty(size: int) -> Floats:
 
 def singles(size: int) -> Singles:
     """The same in float32, and always aligned to a cache line."""
-    doubles = size // 2 + 1
+    return cast(Singles, aligned(size, np.float32))
+
+
+def aligned(size: int, dtype: DTypeLike) -> Reals:
+    """The same in either precision."""
+    doubles = _doubles_for(size, dtype)
     block = empty(doubles) if doubles >= _SMALLEST else np.frombuffer(_allocate(doubles))
-    return block.view(np.float32)[:size]
+    return block.view(dtype)[:size]
+
+
+def tape(size: int, dtype: DTypeLike) -> Reals:
+    """`aligned` for a block that is written only once, and so is recycled however large it is.
+
+    Faulting it in would cost as much as filling it. Idle tapes are freed before a new one is made,
+    so the pool never holds more than was in use at one time.
+    """
+    doubles = _doubles_for(size, dtype)
+    if doubles < _SMALLEST:
+        return aligned(size, dtype)
+    memory = _take_idle(_tapes, doubles, _TAPE_SLACK * doubles)
+    if memory is None:
+        while _take_idle(_tapes, 0, math.inf) is not None:
+            pass
+        memory = _allocate(doubles)
+    block = np.frombuffer(memory)
+    _tapes.append((len(block), memory, weakref.ref(block)))
+    return block.view(dtype)[:size]
 
 
 def fill(array: _Array, value: float) -> _Array:
@@ -60,11 +89,16 @@ def fill(array: _Array, value: float) -> _Array:
 def release() -> None:
     """Frees the idle memory."""
     _pool.clear()
+    _tapes.clear()
 
 
 @kernel
 def _fill(start: int, stop: int, array: Reals, value: float) -> None:
     array[start:stop] = value
+
+
+def _doubles_for(size: int, dtype: DTypeLike) -> int:
+    return size * np.dtype(dtype).itemsize // _ENTRY_BYTES + 1
 
 
 def _allocate(size: int) -> memoryview:
@@ -75,16 +109,16 @@ def _allocate(size: int) -> memoryview:
     return padded[start : start + size].data
 
 
-def _take_idle(size: int) -> memoryview | None:
-    """The latest idle block of that size, since it may still be in cache.
+def _take_idle(pool: collections.deque[_Block], least: int, most: float) -> memoryview | None:
+    """The latest idle block within those sizes, since it may still be in cache.
 
     Each step on a deque is atomic, so threads need no lock.
     """
     with contextlib.suppress(IndexError):  # another thread emptied the pool
-        for _ in range(len(_pool)):
-            block = _pool.pop()
+        for _ in range(len(pool)):
+            block = pool.pop()
             block_size, memory, user = block
-            if block_size == size and user() is None:
+            if least <= block_size <= most and user() is None:
                 return memory
-            _pool.appendleft(block)
+            pool.appendleft(block)
     return None

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from gradmethods.arrays import Reals
 from gradmethods.backend.runtime.codegen import INT64, VectorType, address, primitive, splat
 from gradmethods.backend.runtime.jit import inline
-from gradmethods.backend.runtime.simd import Vector, Width, load, store
+from gradmethods.backend.runtime.simd import Vector, Width, load, prefetch_line, store
 
 _Array = NDArray[Any]
 
@@ -43,6 +43,17 @@ def get_row(rows: Reals, index: int, lanes: Width) -> Vector:
 @inline
 def set_row(rows: Reals, index: int, value: Vector, lanes: Width) -> None:
     store(rows, index * len(lanes), value)
+
+
+@inline
+def add_to_row(rows: Reals, index: int, value: Vector, lanes: Width) -> None:
+    set_row(rows, index, get_row(rows, index, lanes) + value, lanes)
+
+
+@inline
+def prefetch_row(rows: Reals, index: int, lanes: Width) -> None:
+    """For a row that is one cache line. It may lie outside the array."""
+    prefetch_line(rows, index * len(lanes))
 
 
 def _unowned_array(context: Any, builder: Any, kind: Any, data: Any, length: Any) -> Any:

@@ -179,10 +179,24 @@ def prefetch(_: Any, array: Any, start: Any, rows: Any, lanes: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         first = address(context, builder, signature, values)
         for offset in offsets[:_MAX_PREFETCHED_LINES]:
-            line = builder.bitcast(builder.gep(first, [INT64(offset)]), cgutils.voidptr_t)
-            codegen.call(builder, "llvm.prefetch.p0", ir.VoidType(), line, *_PREFETCH_FLAGS)
+            _prefetch(builder, builder.gep(first, [INT64(offset)]))
 
     return types.void(array, start, rows, lanes), generate
+
+
+@primitive
+def prefetch_line(_: Any, array: Any, at: Any) -> Any:
+    """Ask for the cache line of `array[at]`, which may lie outside the array."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        _prefetch(builder, address(context, builder, signature, values))
+
+    return types.void(array, at), generate
+
+
+def _prefetch(builder: Any, pointer: Any) -> None:
+    line = builder.bitcast(pointer, cgutils.voidptr_t)
+    codegen.call(builder, "llvm.prefetch.p0", ir.VoidType(), line, *_PREFETCH_FLAGS)
 
 
 def _lanewise(emit: Callable[..., Any], arity: int) -> Any:

@@ -25,6 +25,7 @@ _Array = NDArray[Any]
 
 _FOUR = width(4)
 _EIGHT = width(8)
+_GROUP_BITS = 128  # most shuffles of wider vectors work on each such group of lanes apart
 
 
 def padded_count(count: int) -> int:
@@ -130,6 +131,64 @@ def _item_mover(is_gather: bool) -> Any:
             move(array, starts, first, done, rows, (row + done) * len(lanes), SINGLE, lanes)
 
     return move_items
+
+
+def _transposed(builder: Any, rows: list[Any], group: int) -> list[Any]:
+    """A square block, by shuffles that either stay within groups of lanes or move whole groups.
+
+    Those are the cheap ones where a group is 128 bits wide.
+    """
+    count = len(rows)
+    lanes = range(count)
+    rows = list(rows)
+    distance = count // 2
+    while distance >= group:
+        low = [count + k - distance if k & distance else k for k in lanes]
+        high = [count + k if k & distance else k + distance for k in lanes]
+        for first in (k for k in lanes if not k & distance):
+            pair = rows[first], rows[first + distance]
+            rows[first] = shuffle(builder, *pair, low)
+            rows[first + distance] = shuffle(builder, *pair, high)
+        distance //= 2
+
+    half = group // 2
+    low = [k - k % group + k % group // 2 + k % 2 * count for k in lanes]
+    high = [pick + half for pick in low]
+    firsts = [k for k in lanes if k % group < half]
+    for _ in range(half.bit_length()):
+        pairs = [(rows[first], rows[first + half]) for first in firsts]
+        rows = [shuffle(builder, *pair, picks) for pair in pairs for picks in (low, high)]
+    return rows
+
+
+@primitive
+def transpose_square(_: Any, array: Any, start: Any, stride: Any, lanes: Any) -> Any:
+    """Transposes in place the square whose row k is the vector at `start + k * stride`.
+
+    It goes a quarter at a time, because the whole square would not fit the registers.
+    """
+    half = lanes.count // 2
+    kind = VectorType(array.dtype, half)
+    group = _GROUP_BITS // array.dtype.bitwidth
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        origin = address(context, builder, signature, values)
+
+        def places(top: int, left: int) -> list[Any]:
+            offsets = [builder.mul(values[2], INT64(top + k)) for k in range(half)]
+            return [builder.gep(origin, [builder.add(at, INT64(left))]) for at in offsets]
+
+        for corners in ([(0, 0)], [(0, half), (half, 0)], [(half, half)]):
+            quarters = [
+                [codegen.load_vector(builder, place, kind) for place in places(*corner)]
+                for corner in corners
+            ]
+            for (top, left), rows in zip(corners, quarters, strict=True):
+                columns = _transposed(builder, rows, group)
+                for place, column in zip(places(left, top), columns, strict=True):
+                    codegen.store_vector(builder, place, column, array.dtype)
+
+    return types.void(array, types.int64, types.int64, lanes), generate
 
 
 gather_items = _item_mover(is_gather=True)

@@ -1,0 +1,1 @@
+"""A fixed number of sweeps, and their exact reverse."""

@@ -1,0 +1,89 @@
+"""Truncated sweeps on one image, from logits to marginals and back, on probabilities.
+
+A sweep goes along each row and back, and then down each column and up.
+"""
+
+import math
+
+import numpy as np
+
+from gradmethods.arrays import Reals
+from gradmethods.backend.truncated.lines_pixels import form_marginals, form_seeds
+from gradmethods.backend.truncated.lines_run import LineSweeps, Messages
+
+
+def sweep_grid(
+    logits: Reals,
+    horizontal: Reals,
+    vertical: Reals,
+    is_banded: bool,
+    rho: float,
+    sweeps: int,
+    log: bool,
+    keep_tape: bool,
+) -> "GridSweeps | None":
+    """Makes that many sweeps from uniform messages. The arrays may have any strides.
+
+    Args:
+        logits: (labels, height, width), in float32 or float64. −∞ rules a label out.
+        horizontal: (height, width − 1, radius) for bands. Otherwise (height, width − 1, labels,
+            labels), or (labels, labels) for a shared table.
+        vertical: The same, with (height − 1, width).
+        is_banded: Whether the edge terms are bands.
+        rho: The counting number of every edge.
+        sweeps: At least 1.
+        log: Whether to give the logs of the marginals.
+        keep_tape: Whether `pull_back` will be called.
+
+    Returns:
+        The result, or None where the sweeps must be made in logs: an edge term is not finite or is
+        too strong for float64, a logit is NaN or +∞, a pixel has no label, or ρ is above 1.
+    """
+    lines = LineSweeps.of(logits, horizontal, vertical, is_banded, float(rho))
+    if lines is None:
+        return None
+    return GridSweeps(lines, logits.dtype, sweeps, bool(log), keep_tape)
+
+
+class GridSweeps:
+    """The result of `sweep_grid`.
+
+    Attributes:
+        output: The marginals or their logs, in the shape and the precision of the logits.
+    """
+
+    def __init__(
+        self, lines: LineSweeps, dtype: np.dtype, sweeps: int, log: bool, keep_tape: bool
+    ) -> None:
+        tiling = lines.tiling
+        rightwards = tiling.empty()
+        messages = lines.run(sweeps, keep_tape, rightwards, np.empty(0, tiling.dtype))
+        shares = rightwards, messages.leftwards, messages.from_columns
+        tiling.for_tiles(form_marginals, lines.form, lines.logits, *shares, log)
+        self._dtype = dtype
+        self._log = log
+        self._lines = lines if keep_tape else None
+        self.output = tiling.unpack(lines.logits, tiling.empty_image(dtype))
+
+    def pull_back(self, g: Reals) -> tuple[Reals, Reals, Reals]:
+        """The gradients in the logits and the two edge terms, given that in `output`."""
+        lines = self._lines
+        if lines is None:
+            raise ValueError("these sweeps kept no tape: make them with keep_tape=True")
+        tiling = lines.tiling
+        scale = unit_of(g)
+        seeds = tiling.pack(g, 1 / scale)
+        bars = Messages(tiling.empty(), tiling.full(0.0), tiling.full(0.0))
+        output = lines.logits
+        tiling.for_tiles(form_seeds, output, self._log, seeds, bars.from_columns)
+        unary_bars = tiling.full(0.0)
+        horizontal, vertical = lines.pull_back(bars, seeds, unary_bars, scale)
+        gradient = tiling.unpack(tiling.turn(unary_bars), tiling.empty_image(self._dtype), scale)
+        return gradient, horizontal, vertical
+
+
+def unit_of(bars: Reals) -> float:
+    """A power of two near the largest entry. The reverse has room only for adjoints near 1."""
+    largest = max(float(bars.max(initial=0)), -float(bars.min(initial=0)))
+    limit = np.finfo(bars.dtype).maxexp - 2  # so that it and its reciprocal are normal numbers
+    return math.ldexp(1.0, min(max(math.frexp(largest)[1], -limit), limit))
