@@ -51,10 +51,10 @@ def band_row(
     band: Reals, source: Reals, state: int, outside: Vector, radius: Width, lanes: Width
 ) -> Vector:
     """One row of `times_band`, given the sum of `source` outside the band around `state`."""
-    total = outside * get_row(band, len(radius), lanes)
-    for distance in range(len(radius)):
+    total = get_row(source, state, lanes) * get_row(band, 0, lanes)
+    for distance in range(1, len(radius)):
         total += at_distance(source, state, distance, lanes) * get_row(band, distance, lanes)
-    return total
+    return total + outside * get_row(band, len(radius), lanes)
 
 
 @inline

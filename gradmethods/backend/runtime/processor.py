@@ -55,7 +55,7 @@ def stream(_: Any, array: Any, start: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         place = address(context, builder, signature, values)
         pointer = builder.bitcast(place, vector.llvm.as_pointer())
-        instruction = builder.store(values[2], pointer, align=_CACHE_LINE)
+        instruction = builder.store(values[2], pointer, align=vector.count * vector.scalar.bitwidth // 8)
         instruction.set_metadata("nontemporal", builder.module.add_metadata([INT32(1)]))
 
     return types.void(array, start, vector), generate

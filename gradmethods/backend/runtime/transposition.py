@@ -163,30 +163,17 @@ def _transposed(builder: Any, rows: list[Any], group: int) -> list[Any]:
 
 @primitive
 def transpose_square(_: Any, array: Any, start: Any, stride: Any, lanes: Any) -> Any:
-    """Transposes in place the square whose row k is the vector at `start + k * stride`.
-
-    It goes a quarter at a time, because the whole square would not fit the registers.
-    """
-    half = lanes.count // 2
-    kind = VectorType(array.dtype, half)
+    """Transposes in place the square whose row k is the vector at `start + k * stride`."""
+    kind = VectorType(array.dtype, lanes.count)
     group = _GROUP_BITS // array.dtype.bitwidth
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         origin = address(context, builder, signature, values)
-
-        def places(top: int, left: int) -> list[Any]:
-            offsets = [builder.mul(values[2], INT64(top + k)) for k in range(half)]
-            return [builder.gep(origin, [builder.add(at, INT64(left))]) for at in offsets]
-
-        for corners in ([(0, 0)], [(0, half), (half, 0)], [(half, half)]):
-            quarters = [
-                [codegen.load_vector(builder, place, kind) for place in places(*corner)]
-                for corner in corners
-            ]
-            for (top, left), rows in zip(corners, quarters, strict=True):
-                columns = _transposed(builder, rows, group)
-                for place, column in zip(places(left, top), columns, strict=True):
-                    codegen.store_vector(builder, place, column, array.dtype)
+        offsets = [builder.mul(values[2], INT64(k)) for k in range(lanes.count)]
+        places = [builder.gep(origin, [offset]) for offset in offsets]
+        rows = [codegen.load_vector(builder, place, kind) for place in places]
+        for place, column in zip(places, _transposed(builder, rows, group), strict=True):
+            codegen.store_vector(builder, place, column, array.dtype)
 
     return types.void(array, types.int64, types.int64, lanes), generate
 

@@ -23,9 +23,9 @@ from gradmethods.backend.runtime.rows import (
     view,
     work_rows,
 )
-from gradmethods.backend.runtime.simd import Vector, Width
+from gradmethods.backend.runtime.simd import SINGLE, Vector, Width
 from gradmethods.backend.truncated.lines_powers import Form
-from gradmethods.backend.truncated.lines_terms import Terms
+from gradmethods.backend.truncated.lines_terms import Registers, Terms
 from gradmethods.backend.truncated.lines_tiles import Lines, turn_tile
 
 _WORK_VECTORS = 5  # what the reverse needs. A pass forwards needs three.
@@ -93,8 +93,9 @@ def _pass(
     cavity = _work_vector(work, 0, terms)
     sums = _work_vector(work, 1, terms)
     message = _work_vector(work, 2, terms)
-    held = work_rows(work, terms.radius + terms.radius[:1], lanes)
-    unused = work_rows(work, terms.radius + terms.radius[:1], lanes)
+    band = work_rows(work, terms.radius + SINGLE, lanes)
+    window = work_rows(work, terms.radius + terms.radius, lanes)
+    held = Registers(band, work_rows(work, terms.radius, lanes), window)
     zero = fill_like(work, 0.0, lanes)
     edges = lines.length - 1
     taped = (2 * strip if step > 0 else 2 * strip + 1) * edges * states
@@ -116,13 +117,11 @@ def _pass(
             break
 
         edge = lines.edge_after(strip, position, step)
-        terms.hold(edge, held, unused)
-        terms.start_product(edge, step > 0, cavity, sums)
+        terms.start_product(edge, step > 0, cavity, sums, -1, held)
         scale = 1.0 / total
         ahead = at + step * lines.tile_step
-        behind = zero
         for b in range(states - 1, -1, -1):
-            row, behind = terms.product_row(held, cavity, sums, b, -1, behind)
+            row = terms.product_row(cavity, sums, b, -1, held)
             set_row(message, b, form.stored(row * scale), lanes)
             if len(arrays.tape):
                 normalised = get_row(cavity, b, lanes) * scale
@@ -166,8 +165,9 @@ def _reverse_pass(
     cavity_bar = _work_vector(work, 2, terms)
     ratios = _work_vector(work, 3, terms)
     ratio_sums = _work_vector(work, 4, terms)
-    held = work_rows(work, terms.radius + terms.radius[:1], lanes)
-    held_bars = work_rows(work, terms.radius + terms.radius[:1], lanes)
+    band = work_rows(work, terms.radius + SINGLE, lanes)
+    window = work_rows(work, terms.radius + terms.radius, lanes)
+    held = Registers(band, work_rows(work, terms.radius, lanes), window)
     zero = fill_like(work, 0.0, lanes)
     edges = lines.length - 1
     taped = (2 * strip + 2 if step > 0 else 2 * strip + 1) * edges * states
@@ -192,11 +192,10 @@ def _reverse_pass(
             set_row(sums, a, total, lanes)
 
         edge = lines.edge_after(strip, position, step)
-        terms.hold(edge, held, held_bars)
-        terms.start_product(edge, step < 0, cavity, sums)
-        behind = total = bar_total = zero
+        terms.start_product(edge, step < 0, cavity, sums, -1, held)
+        total = bar_total = zero
         for b in range(states - 1, -1, -1):
-            message, behind = terms.product_row(held, cavity, sums, b, -1, behind)
+            message = terms.product_row(cavity, sums, b, -1, held)
             bar = _take_cavity_bar(at + b, get_row(cavity_bar, b, lanes), step, rho, bars, lanes)
             bar_total += bar
             ratio = bar / message
@@ -205,19 +204,18 @@ def _reverse_pass(
             set_row(ratio_sums, b, total, lanes)
             prefetch_row(bars.tape, taped + b - states - _TAPE_LEAD, lanes)
 
-        terms.start_product(edge, step > 0, ratios, ratio_sums)
+        terms.start_product(edge, step > 0, ratios, ratio_sums, 1, held)
         ahead = at + step * lines.tile_step
-        behind = zero
         for a in range(states):
-            row, behind = terms.product_row(held, ratios, ratio_sums, a, 1, behind)
+            row = terms.product_row(ratios, ratio_sums, a, 1, held)
             probability = get_row(cavity, a, lanes)
-            terms.note_row(held_bars, probability, ratios, a)
+            terms.note_row(probability, held)
             set_row(cavity_bar, a, probability * (row - bar_total), lanes)
             _prefetch(bars, ahead + a, lanes)
         if step > 0:
-            terms.add_gradient(bars.terms, strip, edge, held_bars, ratios, cavity)
+            terms.add_gradient(bars.terms, strip, edge, ratios, cavity, held)
         else:
-            terms.add_gradient(bars.terms, strip, edge, held_bars, cavity, ratios)
+            terms.add_gradient(bars.terms, strip, edge, cavity, ratios, held)
 
 
 @inline

@@ -5,8 +5,7 @@ loop with other work. The first writes `source`, and its running totals to `sums
 `start_product`, and the second loop asks for each `product_row`. `source` and `sums` have a radius
 of zeros on either side.
 
-`is_onwards` says that the source is the first variable of the edge. `held` and `bars` are the
-caller's registers, with a row for each distance and one more.
+`is_onwards` says that the source is the first variable of the edge.
 """
 
 from typing import NamedTuple, TypeAlias
@@ -19,6 +18,14 @@ from gradmethods.backend.runtime.rows import add_to_row, fill_like, get_row, set
 from gradmethods.backend.runtime.simd import Vector, Width
 
 
+class Registers(NamedTuple):
+    """Rows on the caller's stack, which the compiler keeps in registers as far as they fit."""
+
+    band: Reals
+    bars: Reals  # the adjoints of the band's rows
+    window: Reals  # the total of the source behind the band, and then its rows within the band
+
+
 @with_compiled_methods
 class Bands(NamedTuple):
     """Each edge has a row for each distance below the radius, and one for all the others."""
@@ -28,41 +35,51 @@ class Bands(NamedTuple):
     states: int
     lanes: Width
 
-    def hold(self, edge: int, held: Reals, bars: Reals) -> None:
-        """Readies the registers for one edge."""
+    def start_product(
+        self, edge: int, is_onwards: bool, source: Reals, sums: Reals, step: int, held: Registers
+    ) -> None:
+        """Readies a product whose rows will be asked for in steps of 1 or of −1."""
         lanes = self.lanes
-        rows = len(self.radius) + 1
-        for distance in range(rows):
-            set_row(held, distance, get_row(self.values, edge * rows + distance, lanes), lanes)
-            set_row(bars, distance, fill_like(bars, 0.0, lanes), lanes)
-
-    def start_product(self, edge: int, is_onwards: bool, source: Reals, sums: Reals) -> None:
-        pass
+        reach = len(self.radius)
+        zero = fill_like(source, 0.0, lanes)
+        for distance in range(reach + 1):
+            row = get_row(self.values, edge * (reach + 1) + distance, lanes)
+            set_row(held.band, distance, row, lanes)
+        first = 0 if step > 0 else self.states - 1
+        for distance in range(reach):
+            set_row(held.bars, distance, zero, lanes)
+            set_row(held.window, distance, zero, lanes)
+            row = get_row(source, first + step * (distance - 1), lanes)
+            set_row(held.window, reach + distance, row, lanes)
 
     def product_row(
-        self, held: Reals, source: Reals, sums: Reals, state: int, step: int, behind: Vector
-    ) -> tuple[Vector, Vector]:
-        """Σ_a T(a, state) source(a), and the `behind` for `state + step`. The first one is 0."""
+        self, source: Reals, sums: Reals, state: int, step: int, held: Registers
+    ) -> Vector:
+        """Σ_a T(a, state) source(a)."""
         lanes = self.lanes
-        reach = step * len(self.radius)
-        behind += get_row(source, state - reach, lanes)
-        outside = behind + get_row(sums, state + reach, lanes)
-        return band_row(held, source, state, outside, self.radius, lanes), behind
+        reach = len(self.radius)
+        add_to_row(held.window, 0, get_row(held.window, 1, lanes), lanes)
+        for place in range(1, 2 * reach - 1):
+            set_row(held.window, place, get_row(held.window, place + 1, lanes), lanes)
+        newest = get_row(source, state + step * (reach - 1), lanes)
+        set_row(held.window, 2 * reach - 1, newest, lanes)
+        outside = get_row(held.window, 0, lanes) + get_row(sums, state + step * reach, lanes)
+        return band_row(held.band, held.window, reach, outside, self.radius, lanes)
 
-    def note_row(self, bars: Reals, cavity: Vector, ratios: Reals, state: int) -> None:
-        """Takes note of one row of the cavity, for `add_gradient`."""
+    def note_row(self, cavity: Vector, held: Registers) -> None:
+        """Takes note, for `add_gradient`, of the cavity at the state of the latest row."""
         for distance in range(len(self.radius)):
-            nearby = at_distance(ratios, state, distance, self.lanes)
-            add_to_row(bars, distance, cavity * nearby, self.lanes)
+            nearby = at_distance(held.window, len(self.radius), distance, self.lanes)
+            add_to_row(held.bars, distance, cavity * nearby, self.lanes)
 
     def add_gradient(
-        self, gradient: Reals, strip: int, edge: int, bars: Reals, first: Reals, second: Reals
+        self, gradient: Reals, strip: int, edge: int, first: Reals, second: Reals, held: Registers
     ) -> None:
         """Adds the adjoint of T, which is first(a) · second(b)."""
         lanes = self.lanes
         rows = len(self.radius) + 1
         for distance in range(len(self.radius)):
-            add_to_row(gradient, edge * rows + distance, get_row(bars, distance, lanes), lanes)
+            add_to_row(gradient, edge * rows + distance, get_row(held.bars, distance, lanes), lanes)
 
 
 @with_compiled_methods
@@ -74,25 +91,24 @@ class EdgeTables(NamedTuple):
     states: int
     lanes: Width
 
-    def hold(self, edge: int, held: Reals, bars: Reals) -> None:
-        pass
-
-    def start_product(self, edge: int, is_onwards: bool, source: Reals, sums: Reals) -> None:
+    def start_product(
+        self, edge: int, is_onwards: bool, source: Reals, sums: Reals, step: int, held: Registers
+    ) -> None:
         size = self.states * self.states * len(self.lanes)
         tables = view(self.values, edge * size, size)
         strides = _strides(self.states, is_onwards)
         times_tables(tables, strides, source, self.states, sums, self.lanes)
 
     def product_row(
-        self, held: Reals, source: Reals, sums: Reals, state: int, step: int, behind: Vector
-    ) -> tuple[Vector, Vector]:
-        return get_row(sums, state, self.lanes), behind
+        self, source: Reals, sums: Reals, state: int, step: int, held: Registers
+    ) -> Vector:
+        return get_row(sums, state, self.lanes)
 
-    def note_row(self, bars: Reals, cavity: Vector, ratios: Reals, state: int) -> None:
+    def note_row(self, cavity: Vector, held: Registers) -> None:
         pass
 
     def add_gradient(
-        self, gradient: Reals, strip: int, edge: int, bars: Reals, first: Reals, second: Reals
+        self, gradient: Reals, strip: int, edge: int, first: Reals, second: Reals, held: Registers
     ) -> None:
         _add_outer_product(gradient, edge, first, second, self.states, self.lanes)
 
@@ -101,12 +117,14 @@ class EdgeTables(NamedTuple):
 class SharedTable(EdgeTables):
     """One table for all edges. Its gradient has a table in each lane of each strip."""
 
-    def start_product(self, edge: int, is_onwards: bool, source: Reals, sums: Reals) -> None:
+    def start_product(
+        self, edge: int, is_onwards: bool, source: Reals, sums: Reals, step: int, held: Registers
+    ) -> None:
         strides = _strides(self.states, is_onwards)
         times_table(self.values, strides, source, self.states, sums, self.states, self.lanes)
 
     def add_gradient(
-        self, gradient: Reals, strip: int, edge: int, bars: Reals, first: Reals, second: Reals
+        self, gradient: Reals, strip: int, edge: int, first: Reals, second: Reals, held: Registers
     ) -> None:
         _add_outer_product(gradient, strip, first, second, self.states, self.lanes)
 

@@ -22,7 +22,7 @@ from gradmethods.backend.runtime.simd import SINGLE, Width, load, store, width
 from gradmethods.backend.runtime.threads import run_spans, spans
 from gradmethods.backend.runtime.transposition import transpose_square
 
-_ROW_BYTES = 64  # a cache line, so that a row of the tape is written without being read
+_ROW_BYTES = 32  # a cache line, so that a row of the tape is written without being read
 
 
 @with_compiled_methods
