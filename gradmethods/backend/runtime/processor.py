@@ -11,7 +11,6 @@ from gradmethods.backend.runtime.codegen import INT32, address, primitive
 
 _IS_X86 = binding.get_process_triple().startswith("x86_64")
 _FLUSH_TO_ZERO = 0x8040  # the bits of x86's control register for subnormal results and operands
-_CACHE_LINE = 64  # bytes
 
 
 def _control_register(builder: Any, instruction: str, slot: Any) -> None:
@@ -50,12 +49,14 @@ def restore_mode(_: Any, mode: Any) -> Any:
 
 @primitive
 def stream(_: Any, array: Any, start: Any, vector: Any) -> Any:
-    """`simd.store` of one whole cache line, which is neither read first nor kept in the cache."""
+    """`simd.store` to an aligned place that is neither read first nor kept in the cache."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         place = address(context, builder, signature, values)
         pointer = builder.bitcast(place, vector.llvm.as_pointer())
-        instruction = builder.store(values[2], pointer, align=vector.count * vector.scalar.bitwidth // 8)
+        instruction = builder.store(
+            values[2], pointer, align=vector.count * vector.scalar.bitwidth // 8
+        )
         instruction.set_metadata("nontemporal", builder.module.add_metadata([INT32(1)]))
 
     return types.void(array, start, vector), generate

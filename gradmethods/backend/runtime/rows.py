@@ -52,7 +52,7 @@ def add_to_row(rows: Reals, index: int, value: Vector, lanes: Width) -> None:
 
 @inline
 def prefetch_row(rows: Reals, index: int, lanes: Width) -> None:
-    """For a row that is one cache line. It may lie outside the array."""
+    """For a row within one cache line. It may lie outside the array."""
     prefetch_line(rows, index * len(lanes))
 
 

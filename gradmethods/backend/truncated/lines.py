@@ -10,6 +10,7 @@ import numpy as np
 from gradmethods.arrays import Reals
 from gradmethods.backend.truncated.lines_pixels import form_marginals, form_seeds
 from gradmethods.backend.truncated.lines_run import LineSweeps, Messages
+from gradmethods.errors import ConvergenceError
 
 
 def sweep_grid(
@@ -66,12 +67,16 @@ class GridSweeps:
         self.output = tiling.unpack(lines.logits, tiling.empty_image(dtype))
 
     def pull_back(self, g: Reals) -> tuple[Reals, Reals, Reals]:
-        """The gradients in the logits and the two edge terms, given that in `output`."""
+        """The gradients in the logits and the two edge terms, given a finite one in `output`.
+
+        Raises:
+            ConvergenceError: The gradient overflows.
+        """
         lines = self._lines
         if lines is None:
             raise ValueError("these sweeps kept no tape: make them with keep_tape=True")
         tiling = lines.tiling
-        scale = unit_of(g)
+        scale = _unit_of(g)
         seeds = tiling.pack(g, 1 / scale)
         bars = Messages(tiling.empty(), tiling.full(0.0), tiling.full(0.0))
         output = lines.logits
@@ -79,11 +84,23 @@ class GridSweeps:
         unary_bars = tiling.full(0.0)
         horizontal, vertical = lines.pull_back(bars, seeds, unary_bars, scale)
         gradient = tiling.unpack(tiling.turn(unary_bars), tiling.empty_image(self._dtype), scale)
+        if not all(math.isfinite(_largest(each)) for each in (gradient, horizontal, vertical)):
+            raise ConvergenceError(
+                f"the gradient overflows {self._dtype}: scale the loss down, or make fewer sweeps "
+                "if each one magnifies a change in the logits"
+            )
         return gradient, horizontal, vertical
 
 
-def unit_of(bars: Reals) -> float:
-    """A power of two near the largest entry. The reverse has room only for adjoints near 1."""
-    largest = max(float(bars.max(initial=0)), -float(bars.min(initial=0)))
-    limit = np.finfo(bars.dtype).maxexp - 2  # so that it and its reciprocal are normal numbers
+def _unit_of(g: Reals) -> float:
+    """A power of two near the largest entry. The reverse divides by messages as small as e^−S."""
+    largest = _largest(g)
+    if not math.isfinite(largest):
+        raise ValueError(f"the gradient of the loss has an entry of {largest}: it must be finite")
+    limit = np.finfo(g.dtype).maxexp - 2  # so that it and its reciprocal are normal numbers
     return math.ldexp(1.0, min(max(math.frexp(largest)[1], -limit), limit))
+
+
+def _largest(array: Reals) -> float:
+    """The largest magnitude, without a copy. It is NaN if any entry is."""
+    return float(np.maximum(array.max(initial=0), -array.min(initial=0)))

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from gradmethods.arrays import Reals
 from gradmethods.backend.runtime import buffers, simd
@@ -35,14 +36,15 @@ class Edges:
         self._axis = axis
         self._rho = rho
         self._shape = weights.shape
-        self._given_dtype = weights.dtype
+        self._given_dtype: DTypeLike = weights.dtype
         self._is_shared = weights.ndim == 2
         states = tiling.states
         lanes = tiling.lanes
         self.terms: Terms
         if self._is_shared:
-            self._strips_shape = self.lines.strips, 1, states * states, len(lanes)
-            table = weights.astype(tiling.dtype, order="C").reshape(-1)
+            self._strips_shape = self.lines.bundles, 1, states * states, len(lanes)
+            with np.errstate(over="ignore"):  # the spread shows it
+                table = weights.astype(tiling.dtype, order="C").reshape(-1)
             self.spread = _exponentiate(0, 1, table, len(table), rho, SINGLE)
             self.terms = SharedTable(table, SINGLE, states, lanes)
             return
@@ -62,10 +64,11 @@ class Edges:
         """Room to add up the adjoint of T."""
         return filled(math.prod(self._strips_shape), 0.0, self.terms.values.dtype)
 
+    @np.errstate(over="ignore", invalid="ignore")  # the caller names an overflow
     def gradient(self, bars: Reals, scale: float) -> Reals:
         """`scale` times the gradient in the weights, from the adjoint of T, which it uses up."""
         strips = bars.reshape(self._strips_shape)
-        gradient = np.empty(self._shape, self._given_dtype)
+        gradient: Reals = np.empty(self._shape, self._given_dtype)
         if self._is_shared:
             totals = strips.sum(axis=0, dtype=np.float64).sum(axis=-1) * self.terms.values
             gradient[...] = totals.reshape(self._shape) * (scale / self._rho)

@@ -60,12 +60,13 @@ def sweep_strips(
     work = work_rows(arrays.crossing, _WORK_VECTORS * _work_size(terms), lanes)
     _fill_rows(work, _WORK_VECTORS * _work_size(terms), 0.0, lanes)
     mode = processor.flush_subnormals()
-    for strip in range(start, stop):
-        _pass(lines, strip, 1, terms, form, arrays, work)
-        if len(arrays.onward_messages):
-            _copy_strip(lines, strip, arrays.messages, arrays.onward_messages)
-        _pass(lines, strip, -1, terms, form, arrays, work)
-        _reset_idle_pixels(lines, strip, arrays)
+    for bundle in range(start, stop):
+        for strip in lines.strips_of(bundle):
+            _pass(lines, strip, 1, terms, form, arrays, work)
+            if len(arrays.onward_messages):
+                _copy_strip(lines, strip, arrays.messages, arrays.onward_messages)
+            _pass(lines, strip, -1, terms, form, arrays, work)
+            _reset_idle_pixels(lines, strip, arrays)
     processor.restore_mode(mode)
     processor.finish_streams()
 
@@ -78,9 +79,10 @@ def reverse_strips(
     work = work_rows(bars.crossing, _WORK_VECTORS * _work_size(terms), lanes)
     _fill_rows(work, _WORK_VECTORS * _work_size(terms), 0.0, lanes)
     mode = processor.flush_subnormals()
-    for strip in range(start, stop):
-        _reverse_pass(lines, strip, 1, terms, rho, bars, work)
-        _reverse_pass(lines, strip, -1, terms, rho, bars, work)
+    for bundle in range(start, stop):
+        for strip in lines.strips_of(bundle):
+            _reverse_pass(lines, bundle, strip, 1, terms, rho, bars, work)
+            _reverse_pass(lines, bundle, strip, -1, terms, rho, bars, work)
     processor.restore_mode(mode)
 
 
@@ -150,7 +152,14 @@ def _take_message(
 
 @inline
 def _reverse_pass(
-    lines: Lines, strip: int, step: int, terms: Terms, rho: float, bars: Reverse, work: Reals
+    lines: Lines,
+    bundle: int,
+    strip: int,
+    step: int,
+    terms: Terms,
+    rho: float,
+    bars: Reverse,
+    work: Reals,
 ) -> None:
     """Undoes the pass that went against `step`.
 
@@ -213,9 +222,9 @@ def _reverse_pass(
             set_row(cavity_bar, a, probability * (row - bar_total), lanes)
             _prefetch(bars, ahead + a, lanes)
         if step > 0:
-            terms.add_gradient(bars.terms, strip, edge, ratios, cavity, held)
+            terms.add_gradient(bars.terms, bundle, edge, ratios, cavity, held)
         else:
-            terms.add_gradient(bars.terms, strip, edge, cavity, ratios, held)
+            terms.add_gradient(bars.terms, bundle, edge, cavity, ratios, held)
 
 
 @inline

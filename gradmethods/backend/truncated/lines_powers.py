@@ -72,4 +72,4 @@ def logs_of(stored: Reals, form: Form) -> Reals:
     """log m, from the stored form."""
     if isinstance(form, Logs):
         return stored
-    return np.log(stored) / form.rho  # type: ignore[return-value]
+    return np.log(stored) / form.rho

@@ -5,7 +5,6 @@ import threading
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from gradmethods.arrays import Reals
 from gradmethods.backend.runtime import buffers
@@ -20,14 +19,12 @@ from gradmethods.backend.truncated.lines_passes import (
 from gradmethods.backend.truncated.lines_pixels import exponentiate_unaries
 from gradmethods.backend.truncated.lines_powers import form_for
 from gradmethods.backend.truncated.lines_tiles import Lines, Tiling
-
-TAPE_BUDGET = 2**30
-"""Bytes. A longer tape is cut into stretches, each swept again from a checkpoint when needed."""
+from gradmethods.backend.truncated.tape import TAPE_BYTES
 
 _WORK_PER_ENTRY = 8  # two passes take about as long as that many plain loops over the entries
 
 
-def safe_spread(dtype: DTypeLike, states: int, rho: float) -> float:
+def safe_spread(dtype: np.dtype, states: int, rho: float) -> float:
     """The largest spread S of log T at which underflow changes no message beyond rounding.
 
     Messages lie in [e^−S, 1]. A cavity is a unary times three of them to the power ρ, and one to
@@ -35,7 +32,7 @@ def safe_spread(dtype: DTypeLike, states: int, rho: float) -> float:
     the next message at least e^−S of that. Underflow takes at most tiny · e^((1 − ρ)S) from each of
     the K entries. With A from `_unary_peak`, the ratio is 2K² tiny² e^((3 + ρ)S).
     """
-    limits = np.finfo(np.dtype(dtype).type)
+    limits = np.finfo(dtype)
     room = math.log(limits.eps) - 2 * math.log(limits.tiny) - math.log(2 * states**2)
     return room / (3 + rho)
 
@@ -148,9 +145,12 @@ class LineSweeps:
         return self._rows.gradient(row_terms, scale), self._columns.gradient(column_terms, scale)
 
     def _cut(self, sweeps: int) -> list[int]:
-        """The sweeps in each stretch. Below √sweeps, checkpoints cost more than they save."""
+        """The sweeps in each stretch. All but the last are swept twice.
+
+        A stretch fits `TAPE_BYTES`, unless it would be so short that its checkpoints cost more.
+        """
         sweep_bytes = max(self._sweep_tape_size, 1) * self.tiling.dtype.itemsize
-        longest = max(TAPE_BUDGET // sweep_bytes, math.isqrt(sweeps))
+        longest = max(TAPE_BYTES // sweep_bytes, math.isqrt(sweeps))
         full, rest = divmod(sweeps - 1, longest)
         return [rest + 1] + [longest] * full
 
@@ -196,7 +196,7 @@ class LineSweeps:
         run_spans(reverse_strips, self._parts(edges), edges.lines, edges.terms, self.form.rho, bars)
 
     def _parts(self, edges: Edges) -> Spans:
-        return spans(edges.lines.strips, _WORK_PER_ENTRY * self.tiling.size)
+        return spans(edges.lines.bundles, _WORK_PER_ENTRY * self.tiling.size)
 
 
 def _tape_size(lines: Lines) -> int:

@@ -73,7 +73,7 @@ class Bands(NamedTuple):
             add_to_row(held.bars, distance, cavity * nearby, self.lanes)
 
     def add_gradient(
-        self, gradient: Reals, strip: int, edge: int, first: Reals, second: Reals, held: Registers
+        self, gradient: Reals, bundle: int, edge: int, first: Reals, second: Reals, held: Registers
     ) -> None:
         """Adds the adjoint of T, which is first(a) · second(b)."""
         lanes = self.lanes
@@ -108,14 +108,14 @@ class EdgeTables(NamedTuple):
         pass
 
     def add_gradient(
-        self, gradient: Reals, strip: int, edge: int, first: Reals, second: Reals, held: Registers
+        self, gradient: Reals, bundle: int, edge: int, first: Reals, second: Reals, held: Registers
     ) -> None:
         _add_outer_product(gradient, edge, first, second, self.states, self.lanes)
 
 
 @with_compiled_methods
 class SharedTable(EdgeTables):
-    """One table for all edges. Its gradient has a table in each lane of each strip."""
+    """One table for all edges. Its gradient has a table in each lane of each bundle."""
 
     def start_product(
         self, edge: int, is_onwards: bool, source: Reals, sums: Reals, step: int, held: Registers
@@ -124,9 +124,9 @@ class SharedTable(EdgeTables):
         times_table(self.values, strides, source, self.states, sums, self.states, self.lanes)
 
     def add_gradient(
-        self, gradient: Reals, strip: int, edge: int, first: Reals, second: Reals, held: Registers
+        self, gradient: Reals, bundle: int, edge: int, first: Reals, second: Reals, held: Registers
     ) -> None:
-        _add_outer_product(gradient, strip, first, second, self.states, self.lanes)
+        _add_outer_product(gradient, bundle, first, second, self.states, self.lanes)
 
 
 Terms: TypeAlias = Bands | EdgeTables

@@ -14,15 +14,16 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import DTypeLike
 
 from gradmethods.arrays import Reals
-from gradmethods.backend.runtime import buffers
+from gradmethods.backend.runtime import buffers, simd
 from gradmethods.backend.runtime.jit import inline, kernel
 from gradmethods.backend.runtime.methods import with_compiled_methods
 from gradmethods.backend.runtime.rows import fill_like, set_row
-from gradmethods.backend.runtime.simd import SINGLE, Width, load, store, width
+from gradmethods.backend.runtime.simd import SINGLE, Width, load, store
+from gradmethods.backend.runtime.team import MAX_PARTS
 from gradmethods.backend.runtime.threads import run_spans, spans
 from gradmethods.backend.runtime.transposition import transpose_square
 
-_ROW_BYTES = 32  # a cache line, so that a row of the tape is written without being read
+_ROW_BYTES = 32  # one AVX2 register. With two to a row, the reverse runs out of registers.
 
 
 @with_compiled_methods
@@ -33,6 +34,7 @@ class Lines(NamedTuple):
     states: int
     length: int  # the pixels in a line
     strips: int
+    bundles: int  # of neighbouring strips, each of which one thread takes in order
     tiles: int  # in a strip
     strip_step: int  # in rows, from a tile to the one beside it in the next strip
     tile_step: int  # in rows, from a tile to the next of its strip
@@ -40,6 +42,10 @@ class Lines(NamedTuple):
     def first_row(self, strip: int, position: int) -> int:
         tile, within = divmod(position, len(self.lanes))
         return strip * self.strip_step + tile * self.tile_step + within * self.states
+
+    def strips_of(self, bundle: int) -> range:
+        first = self.strips * bundle // self.bundles
+        return range(first, self.strips * (bundle + 1) // self.bundles)
 
     def edge_after(self, strip: int, position: int, step: int) -> int:
         """The edges from `position` to `position + step`, counted along each strip in turn."""
@@ -49,20 +55,23 @@ class Lines(NamedTuple):
 class Tiling:
     """The tiles of one grid in one precision. The last strips are filled up with idle lines."""
 
-    def __init__(self, states: int, height: int, breadth: int, dtype: DTypeLike) -> None:
-        self.dtype = np.dtype(dtype)
+    def __init__(self, states: int, height: int, width: int, dtype: DTypeLike) -> None:
+        self.dtype: np.dtype = np.dtype(dtype)
         self.states = states
-        self.shape = states, height, breadth
+        self.shape = states, height, width
         side = _ROW_BYTES // self.dtype.itemsize
-        self.lanes = width(side)
+        self.lanes = simd.width(side)
         down = -(-height // side)
-        across = -(-breadth // side)
+        across = -(-width // side)
         tile = side * states
-        self.rows = Lines(self.lanes, states, breadth, down, across, tile, down * tile)
-        self.columns = Lines(self.lanes, states, height, across, down, down * tile, tile)
+        self.rows = self._lines(width, down, across, tile, down * tile)
+        self.columns = self._lines(height, across, down, down * tile, tile)
         self.size = down * across * tile * side
         self._tiles = down * across
         self._strips_shape = across, down * side, states, side
+
+    def _lines(self, length: int, strips: int, tiles: int, *steps: int) -> Lines:
+        return Lines(self.lanes, self.states, length, strips, min(strips, MAX_PARTS), tiles, *steps)
 
     def empty(self) -> Reals:
         return buffers.aligned(self.size, self.dtype)
@@ -121,7 +130,7 @@ def _move(function: Any, array: Reals, strips: Reals, scale: float, is_written: 
     # Kernels do not check indices, so the first entry gives them the whole array.
     origin = as_strided(array, (min(array.size, 1),), (array.itemsize,), writeable=is_written)
     parts = spans(strips.shape[1], strips.size)
-    layouts = array.shape, strides, strips.shape[:3], width(strips.shape[3])
+    layouts = array.shape, strides, strips.shape[:3], simd.width(strips.shape[3])
     run_spans(function, parts, origin, strips.reshape(-1), scale, *layouts)
 
 
