@@ -14,17 +14,16 @@ from gradmethods.backend.truncated.lines_run import LineSweeps, safe_spread
 pytest.importorskip("torch")
 from plain_line_sweeps import output_and_gradients
 
-RADIUS = 3
 TOLERANCES = {np.float32: 2e-5, np.float64: 1e-12}
 
 
-def random_image(kind="band", shape=(5, 9, 11), dtype=np.float32, seed=0):
+def random_image(kind="band", shape=(5, 9, 11), dtype=np.float32, seed=0, radius=3):
     """The logits with the two edge terms, and a gradient of a loss."""
     rng = np.random.default_rng(seed)
     states, height, width = shape
     edges = [(height, width - 1), (height - 1, width)]
     shapes = {
-        "band": [(*each, RADIUS) for each in edges],
+        "band": [(*each, radius) for each in edges],
         "shared": [(states, states)] * 2,
         "dense": [(*each, states, states) for each in edges],
     }
@@ -81,6 +80,16 @@ def test_any_shape_works(kind, shape):
     check(*random_image(kind, shape), sweeps=2)
 
 
+@pytest.mark.parametrize("radius", [1, 5])
+def test_other_radii_agree_with_autograd(radius):
+    check(*random_image(shape=(12, 4, 9), radius=radius))
+
+
+@pytest.mark.parametrize("states", [7, 8, 12, 13])
+def test_a_shared_table_of_several_blocks_agrees_with_autograd(states):
+    check(*random_image("shared", (states, 2, 3)), sweeps=1)
+
+
 def test_a_shared_table_adds_up_over_more_strips_than_bundles():
     check(*random_image("shared", (2, 2, 70), np.float64), sweeps=1)
 
@@ -101,6 +110,13 @@ def test_the_strongest_couplings_of_each_precision_are_right(dtype, rho, band):
     arrays, g = strong_image(dtype, rho, 0.999 * safe_spread(dtype, 5, rho), band)
     assert precision_of(arrays, rho) == dtype
     check(arrays, g, rho, sweeps=2)
+
+
+def test_the_idle_lines_of_a_strong_shared_table_stay_in_range():
+    (logits, horizontal, vertical), g = random_image("shared", (3, 5, 5))
+    vertical[...] = -37 * np.float32([[1, 0, 1], [1, 1, 0], [1, 1, 1]])
+    assert precision_of([logits, horizontal, vertical], rho=1.0) == np.float32
+    check([logits, horizontal, vertical], g, rho=1.0, sweeps=6)
 
 
 def test_a_label_that_is_beyond_the_range_of_exp_can_still_win():

@@ -7,10 +7,12 @@ import numpy as np
 
 from gradmethods.arrays import Reals
 from gradmethods.backend.runtime.jit import inline
-from gradmethods.backend.runtime.rows import fill_like, get_row, set_row
-from gradmethods.backend.runtime.simd import Vector, Width
+from gradmethods.backend.runtime.rows import add_to_row, fill_like, get_row, set_row, work_rows
+from gradmethods.backend.runtime.simd import SINGLE, Vector, Width, is_single, width
 
-_BLOCK = 4  # sums that grow side by side, so that each waits less for its own last addition
+_BLOCK = width(4)
+_WIDE_BLOCK = width(8)  # its sums fit the registers only if each takes one
+_REGISTER_BYTES = 32  # on AVX2
 
 
 @inline
@@ -79,27 +81,45 @@ def times_table(
 
     `strides` are the table's steps along a and along b, so its transpose needs no copy.
     """
+    # Several sums grow side by side, so that each waits less for its own last addition. The last
+    # block overlaps the one before it, which is quicker than a narrow one.
+    done = 0
+    row_bytes = len(lanes) * (4 if is_single(fill_like(target, 0.0, lanes)) else 8)
+    if row_bytes <= _REGISTER_BYTES and count >= len(_WIDE_BLOCK):
+        while count - done > len(_BLOCK):
+            first = min(done, count - len(_WIDE_BLOCK))
+            _table_block(table, strides, source, states, target, first, _WIDE_BLOCK, lanes)
+            done += len(_WIDE_BLOCK)
+    if count < len(_BLOCK):
+        for b in range(count):
+            _table_block(table, strides, source, states, target, b, SINGLE, lanes)
+        return
+    for b in range(done, count, len(_BLOCK)):
+        first = min(b, count - len(_BLOCK))
+        _table_block(table, strides, source, states, target, first, _BLOCK, lanes)
+
+
+@inline
+def _table_block(
+    table: Reals,
+    strides: tuple[int, int],
+    source: Reals,
+    states: int,
+    target: Reals,
+    first: int,
+    block: Width,
+    lanes: Width,
+) -> None:
     along_a, along_b = strides
-    zero = fill_like(target, 0.0, lanes)
-    in_blocks = count - count % _BLOCK
-    for b in range(0, in_blocks, _BLOCK):
-        first = second = third = fourth = zero
-        for a in range(states):
-            row = get_row(source, a, lanes)
-            at = a * along_a + b * along_b
-            first += row * entry(table, at)
-            second += row * entry(table, at + along_b)
-            third += row * entry(table, at + 2 * along_b)
-            fourth += row * entry(table, at + 3 * along_b)
-        set_row(target, b, first, lanes)
-        set_row(target, b + 1, second, lanes)
-        set_row(target, b + 2, third, lanes)
-        set_row(target, b + 3, fourth, lanes)
-    for b in range(in_blocks, count):
-        total = zero
-        for a in range(states):
-            total += get_row(source, a, lanes) * entry(table, a * along_a + b * along_b)
-        set_row(target, b, total, lanes)
+    sums = work_rows(target, block, lanes)
+    for b in range(len(block)):
+        set_row(sums, b, fill_like(target, 0.0, lanes), lanes)
+    for a in range(states):
+        row = get_row(source, a, lanes)
+        for b in range(len(block)):
+            add_to_row(sums, b, row * entry(table, a * along_a + (first + b) * along_b), lanes)
+    for b in range(len(block)):
+        set_row(target, first + b, get_row(sums, b, lanes), lanes)
 
 
 @inline

@@ -92,10 +92,10 @@ view: Callable[[_Array, int, int], _Array] = _view
 
 @primitive
 def work_rows(_: Any, like: Any, count: Any, lanes: Any) -> Any:
-    """Uninitialised room for `count` rows, in the precision of `like`. Only a kernel may ask.
+    """Uninitialised room for `count` rows, in the precision of `like`.
 
-    A `count` given as a width is known to the compiler. The room is then on the stack, so that
-    LLVM can keep it in registers.
+    A `count` given as a width is known to the compiler. The room is then on the caller's stack, so
+    that LLVM can keep it in registers. Only a kernel may ask for any other count.
     """
     kind = _ViewType(like.dtype)
     scalar = like.dtype

@@ -218,7 +218,7 @@ def _reverse_pass(
         for a in range(states):
             row = terms.product_row(ratios, ratio_sums, a, 1, held)
             probability = get_row(cavity, a, lanes)
-            terms.note_row(probability, held)
+            terms.note_row(probability, ratios, a, held)
             set_row(cavity_bar, a, probability * (row - bar_total), lanes)
             _prefetch(bars, ahead + a, lanes)
         if step > 0:

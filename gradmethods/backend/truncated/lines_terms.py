@@ -17,6 +17,8 @@ from gradmethods.backend.runtime.methods import with_compiled_methods
 from gradmethods.backend.runtime.rows import add_to_row, fill_like, get_row, set_row, view
 from gradmethods.backend.runtime.simd import Vector, Width
 
+_WIDEST_WINDOW = 3  # the rows within a larger radius do not fit the registers, and are read again
+
 
 class Registers(NamedTuple):
     """Rows on the caller's stack, which the compiler keeps in registers as far as they fit."""
@@ -58,18 +60,30 @@ class Bands(NamedTuple):
         """Σ_a T(a, state) source(a)."""
         lanes = self.lanes
         reach = len(self.radius)
-        add_to_row(held.window, 0, get_row(held.window, 1, lanes), lanes)
-        for place in range(1, 2 * reach - 1):
-            set_row(held.window, place, get_row(held.window, place + 1, lanes), lanes)
-        newest = get_row(source, state + step * (reach - 1), lanes)
-        set_row(held.window, 2 * reach - 1, newest, lanes)
+        if reach > _WIDEST_WINDOW:
+            add_to_row(held.window, 0, get_row(source, state - step * reach, lanes), lanes)
+        else:
+            add_to_row(held.window, 0, get_row(held.window, 1, lanes), lanes)
+            for place in range(1, 2 * reach - 1):
+                set_row(held.window, place, get_row(held.window, place + 1, lanes), lanes)
+            newest = get_row(source, state + step * (reach - 1), lanes)
+            set_row(held.window, 2 * reach - 1, newest, lanes)
         outside = get_row(held.window, 0, lanes) + get_row(sums, state + step * reach, lanes)
-        return band_row(held.band, held.window, reach, outside, self.radius, lanes)
+        around = self.around(source, state, held)
+        return band_row(held.band, around, 0, outside, self.radius, lanes)
 
-    def note_row(self, cavity: Vector, held: Registers) -> None:
+    def around(self, source: Reals, state: int, held: Registers) -> Reals:
+        """The rows of `source` within the band of the latest product row, with `state` at 0."""
+        lanes = len(self.lanes)
+        if len(self.radius) > _WIDEST_WINDOW:
+            return view(source, state * lanes, lanes)
+        return view(held.window, len(self.radius) * lanes, lanes)
+
+    def note_row(self, cavity: Vector, source: Reals, state: int, held: Registers) -> None:
         """Takes note, for `add_gradient`, of the cavity at the state of the latest row."""
+        around = self.around(source, state, held)
         for distance in range(len(self.radius)):
-            nearby = at_distance(held.window, len(self.radius), distance, self.lanes)
+            nearby = at_distance(around, 0, distance, self.lanes)
             add_to_row(held.bars, distance, cavity * nearby, self.lanes)
 
     def add_gradient(
@@ -104,7 +118,7 @@ class EdgeTables(NamedTuple):
     ) -> Vector:
         return get_row(sums, state, self.lanes)
 
-    def note_row(self, cavity: Vector, held: Registers) -> None:
+    def note_row(self, cavity: Vector, source: Reals, state: int, held: Registers) -> None:
         pass
 
     def add_gradient(
