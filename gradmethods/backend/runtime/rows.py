@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from gradmethods.arrays import Reals
 from gradmethods.backend.runtime.codegen import INT64, VectorType, address, primitive, splat
 from gradmethods.backend.runtime.jit import inline
-from gradmethods.backend.runtime.simd import Vector, Width, load, store
+from gradmethods.backend.runtime.simd import Vector, Width, load, prefetch_line, store
 
 _Array = NDArray[Any]
 
@@ -43,6 +43,17 @@ def get_row(rows: Reals, index: int, lanes: Width) -> Vector:
 @inline
 def set_row(rows: Reals, index: int, value: Vector, lanes: Width) -> None:
     store(rows, index * len(lanes), value)
+
+
+@inline
+def add_to_row(rows: Reals, index: int, value: Vector, lanes: Width) -> None:
+    set_row(rows, index, get_row(rows, index, lanes) + value, lanes)
+
+
+@inline
+def prefetch_row(rows: Reals, index: int, lanes: Width) -> None:
+    """For a row within one cache line. It may lie outside the array."""
+    prefetch_line(rows, index * len(lanes))
 
 
 def _unowned_array(context: Any, builder: Any, kind: Any, data: Any, length: Any) -> Any:
@@ -87,10 +98,10 @@ def rows_from(rows: Reals, first: int, lanes: Width) -> Reals:
 
 @primitive
 def work_rows(_: Any, like: Any, count: Any, lanes: Any) -> Any:
-    """Uninitialised room for `count` rows, in the precision of `like`. Only a kernel may ask.
+    """Uninitialised room for `count` rows, in the precision of `like`.
 
-    A `count` given as a width is known to the compiler. The room is then on the stack, so that
-    LLVM can keep it in registers.
+    A `count` given as a width is known to the compiler. The room is then on the caller's stack, so
+    that LLVM can keep it in registers. Only a kernel may ask for any other count.
     """
     kind = _ViewType(like.dtype)
     scalar = like.dtype
