@@ -10,9 +10,10 @@ _GROUPS = 3  # for each shape of table
 def with_kind(rng, part, whole):
     """The new form of `whole`, in which the edges of `part` share no table with the others."""
     graph = whole.graph
-    edges = [factor for factor, scope in enumerate(graph.scopes) if len(scope) == 2]
-    pairs = np.array([graph.scope(factor) for factor in edges], int).reshape(-1, 2)
+    edges = [factor for factor, scope in enumerate(graph.scopes) if len(scope) >= 2]
+    pairs = np.array([graph.scope(factor)[:2] for factor in edges], int).reshape(-1, 2)
     tables = [graph.factor_view(whole.theta, factor) for factor in edges]
+    tables = [table.reshape(*table.shape[:2], -1).max(axis=-1) for table in tables]
     if rng.random() < 0.5:
         radius = int(rng.choice([1, 3]))
         kind = gm.Banded(radius)
