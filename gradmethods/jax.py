@@ -20,8 +20,9 @@ from jax.interpreters import ad, batching, mlir
 
 from gradmethods.arrays import Floats
 from gradmethods.errors import NotApplicableError
-from gradmethods.inference.base import Inference, Solution
-from gradmethods.layers.batched import SECOND_DERIVATIVE, Array, Layer, stack_into, stacked
+from gradmethods.inference.base import Inference
+from gradmethods.layers.batched import SECOND_DERIVATIVE, Layer, outputs_of, stack_into, stacked
+from gradmethods.layers.evaluation import Array, Evaluation
 from gradmethods.methods.base import GradientMethod
 from gradmethods.model.graph import FactorGraph
 
@@ -41,6 +42,7 @@ def marginals(
     inference: Inference | None = None,
     method: GradientMethod | None = None,
     tol: float | None = None,
+    log: bool = False,
 ) -> jax.Array:
     """The marginals as a differentiable function of θ.
 
@@ -51,6 +53,8 @@ def marginals(
         inference: By default `Bethe()`.
         method: The gradient method of the backward pass. By default `Auto()`.
         tol: The tolerance of inference. By default it is as tight as the method needs.
+        log: Whether to return the logs of the marginals. They are finite however unlikely an entry
+            is, and −inf where it is impossible.
 
     Returns:
         The marginals in the flat layout, with the shape and the dtype of `theta`.
@@ -61,7 +65,7 @@ def marginals(
         ConvergenceError: Inference, or the method in the backward pass, cannot meet its tolerance.
         NotApplicableError: One of those declines the model, or a second derivative is taken.
     """
-    return _apply(Layer.of(graph, graph.size, inference, method, tol), theta)
+    return _apply(Layer.of(graph, graph.size, inference, method, tol, log), theta)
 
 
 def log_partition(
@@ -70,7 +74,9 @@ def log_partition(
     inference: Inference | None = None,
     tol: float | None = None,
 ) -> jax.Array:
-    """The inference's log Z as a differentiable function of θ. Its gradient is the marginals.
+    """The inference's log Z as a differentiable function of θ.
+
+    Where the inference converges, its gradient is the marginals.
 
     Args:
         graph: The graph that all examples share.
@@ -98,12 +104,12 @@ def _apply(layer: Layer, theta: jax.Array) -> jax.Array:
         raise TypeError(f"theta must be a floating-point array, not {theta.dtype}")
     if theta.dtype.itemsize < np.float32().itemsize:  # NumPy has no bfloat16
         return _apply(layer, theta.astype(jnp.float32)).astype(theta.dtype)
-    result: jax.Array = _inference(layer, _PendingSolutions(), theta)
+    result: jax.Array = _inference(layer, _PendingEvaluations(), theta)
     return result
 
 
-class _PendingSolutions:
-    """The solutions of one call of a layer, from its forward pass until its backward one.
+class _PendingEvaluations:
+    """The evaluations of one call of a layer, from its forward pass until its backward one.
 
     JAX carries only arrays between the two, so it carries their keys. This object is freed with
     the call's pullback, or with the compiled function. That one can run again and again with no
@@ -111,19 +117,19 @@ class _PendingSolutions:
     """
 
     def __init__(self) -> None:
-        self._batches = collections.deque[dict[int, Solution]](maxlen=_MAX_PENDING)
+        self._batches = collections.deque[dict[int, Evaluation]](maxlen=_MAX_PENDING)
         self._counter = itertools.count()
         self._lock = threading.Lock()
 
-    def put(self, solutions: list[Solution]) -> list[int]:
-        """Keep a batch, and return a key for each solution."""
+    def put(self, evaluations: list[Evaluation]) -> list[int]:
+        """Keep a batch, and return a key for each evaluation."""
         with self._lock:
-            batch = {next(self._counter) % _KEY_COUNT: solution for solution in solutions}
+            batch = {next(self._counter) % _KEY_COUNT: evaluation for evaluation in evaluations}
             self._batches.append(batch)
         return list(batch)
 
-    def take(self, keys: list[int]) -> list[Solution] | None:
-        """Remove the batch that has these keys, and return their solutions. None if it is gone."""
+    def take(self, keys: list[int]) -> list[Evaluation] | None:
+        """Remove the batch with these keys, and return their evaluations. None if it is gone."""
         with self._lock:
             for batch in self._batches:
                 if batch.keys() >= set(keys):
@@ -132,33 +138,29 @@ class _PendingSolutions:
         return None
 
 
-def _solve(layer: Layer, theta: Array) -> list[Solution]:
-    return layer.solve(theta.reshape(-1, layer.graph.size))
-
-
 def _example_shape(layer: Layer, theta: jax.Array) -> tuple[int, ...]:
     """The shape of the output, less the batch axes."""
     return layer.output_shape(theta.shape)[theta.ndim - 1 :]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _inference(layer: Layer, _: _PendingSolutions, theta: jax.Array) -> Any:
-    """The layer where no gradient is taken, so that no solution is kept."""
+def _inference(layer: Layer, _: _PendingEvaluations, theta: jax.Array) -> Any:
+    """The layer where no gradient is taken, so that no evaluation is kept."""
 
     def solve(values: Array) -> list[Rows]:
-        return [layer.forward(_solve(layer, values))]
+        return [outputs_of(layer.forward(values))]
 
     (result,) = _host_call.bind(theta, function=solve, shapes=(_example_shape(layer, theta),))
     return result
 
 
-def _forward(layer: Layer, pending: _PendingSolutions, theta: jax.Array) -> Any:
-    """The output, and what `_backward` needs: θ, and the keys of the solutions."""
+def _forward(layer: Layer, pending: _PendingEvaluations, theta: jax.Array) -> Any:
+    """The output, and what `_backward` needs: θ, and the keys of the evaluations."""
 
     def solve(values: Array) -> list[Rows]:
-        solutions = _solve(layer, values)
-        keys = [np.array([key], float) for key in pending.put(solutions)]
-        return [layer.forward(solutions), keys]
+        evaluations = layer.forward(values)
+        keys = [np.array([key], float) for key in pending.put(evaluations)]
+        return [outputs_of(evaluations), keys]
 
     key_shape = ()
     shapes = (_example_shape(layer, theta), key_shape)
@@ -167,13 +169,13 @@ def _forward(layer: Layer, pending: _PendingSolutions, theta: jax.Array) -> Any:
 
 
 def _backward(
-    layer: Layer, pending: _PendingSolutions, saved: tuple[jax.Array, jax.Array], g: jax.Array
+    layer: Layer, pending: _PendingEvaluations, saved: tuple[jax.Array, jax.Array], g: jax.Array
 ) -> tuple[jax.Array]:
     def pull_back(theta: Array, keys: Array, g: Array) -> list[Rows]:
-        solutions = pending.take(keys.astype(int).ravel().tolist())
-        if solutions is None:
-            solutions = _solve(layer, theta)
-        return [layer.backward(solutions, g)]
+        evaluations = pending.take(keys.astype(int).ravel().tolist())
+        if evaluations is None:
+            evaluations = layer.forward(theta)
+        return [layer.backward(evaluations, g)]
 
     (gradient,) = _host_call.bind(*saved, g, function=pull_back, shapes=((layer.graph.size,),))
     return (gradient,)

@@ -1,22 +1,26 @@
 """Inference as a PyTorch layer, whose backward pass is a gradient method.
 
-The work is done on the CPU in float64. Results come back in θ's dtype, on its device.
+The work is done on the CPU, and in float64 except for truncated sweeps in `GridCRF`. Results come
+back in θ's dtype, on its device.
 """
 
-import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from gradmethods.errors import NotApplicableError
-from gradmethods.inference.base import Inference, Solution
+from gradmethods.inference.base import Inference
 from gradmethods.inference.reweighted import TreeReweighted
-from gradmethods.layers.batched import SECOND_DERIVATIVE, Array, Layer, stacked
-from gradmethods.learning.examples import shared_grid
+from gradmethods.layers.batched import SECOND_DERIVATIVE, Layer, outputs_of, stacked
+from gradmethods.layers.evaluation import Array, Evaluation
+from gradmethods.layers.grid import GridLayer
+from gradmethods.methods.auto import Auto
 from gradmethods.methods.base import GradientMethod
 from gradmethods.model.graph import FactorGraph
+from gradmethods.model.kinds import Banded, FactorKind, Shared, checked_kind
 
 __all__ = ["GridCRF", "log_partition", "marginals"]
 
@@ -27,6 +31,7 @@ def marginals(
     inference: Inference | None = None,
     method: GradientMethod | None = None,
     tol: float | None = None,
+    log: bool = False,
 ) -> Tensor:
     """The marginals as a differentiable function of θ.
 
@@ -37,6 +42,8 @@ def marginals(
         inference: By default `Bethe()`.
         method: The gradient method of the backward pass. By default `Auto()`.
         tol: The tolerance of inference. By default it is as tight as the method needs.
+        log: Whether to return the logs of the marginals. They are finite however unlikely an entry
+            is, and −inf where it is impossible.
 
     Returns:
         The marginals in the flat layout, with the shape and the dtype of `theta`.
@@ -47,13 +54,15 @@ def marginals(
         ConvergenceError: Inference, or the method in the backward pass, cannot meet its tolerance.
         NotApplicableError: One of those declines the model, or a second derivative is taken.
     """
-    return _apply_flat(Layer.of(graph, graph.size, inference, method, tol), theta)
+    return _apply_flat(Layer.of(graph, graph.size, inference, method, tol, log), theta)
 
 
 def log_partition(
     graph: FactorGraph, theta: Tensor, inference: Inference | None = None, tol: float | None = None
 ) -> Tensor:
-    """The inference's log Z as a differentiable function of θ. Its gradient is the marginals.
+    """The inference's log Z as a differentiable function of θ.
+
+    Where the inference converges, its gradient is the marginals.
 
     Args:
         graph: The graph that all examples share.
@@ -84,10 +93,17 @@ class GridCRF(nn.Module):
             output follows the logits smoothly.
         method: The gradient method of the backward pass. By default `Auto()`.
         tol: The tolerance of inference. By default it is as tight as the method needs.
+        factors: The kind of the edges. `Banded(radius)` and `Potts()` have a weight for each
+            distance between labels. `Shared()` has one table for each direction, and `Dense()` a
+            copy for each edge. By default tables are shared unless the terms vary along the image.
 
     Attributes:
-        pairwise: The learned parameter, of shape (2, labels, labels). It holds one table of
-            log-potentials for all horizontal edges, and one for all vertical edges.
+        pairwise: The learned log-potentials of all horizontal edges, and of all vertical edges. Its
+            shape is (2, labels, labels), or (2, radius) with `Banded` or `Potts` factors.
+
+    Raises:
+        TypeError: `factors` is no kind of factor.
+        ValueError: `factors` is `Shared` with groups of its own.
     """
 
     def __init__(
@@ -97,24 +113,42 @@ class GridCRF(nn.Module):
         inference: Inference | None = None,
         method: GradientMethod | None = None,
         tol: float | None = None,
+        factors: FactorKind | None = None,
     ) -> None:
         super().__init__()
-        self.pairwise = nn.Parameter(smoothness * torch.eye(labels).repeat(2, 1, 1))
+        kind = checked_kind(factors)
+        if isinstance(kind, Shared) and kind.groups is not None:
+            raise ValueError("GridCRF has one group for each direction: give Shared() no groups")
+        if isinstance(kind, Banded):
+            is_equal = torch.eye(1, kind.radius).repeat(2, 1)
+        else:
+            is_equal = torch.eye(labels).repeat(2, 1, 1)
+        self.pairwise = nn.Parameter(smoothness * is_equal)
+        self.labels = labels
+        self.factors = factors
         self.inference = TreeReweighted(0.5) if inference is None else inference
         self.method = method
         self.tol = tol
 
     def forward(
-        self, logits: Tensor, horizontal: Tensor | None = None, vertical: Tensor | None = None
+        self,
+        logits: Tensor,
+        horizontal: Tensor | None = None,
+        vertical: Tensor | None = None,
+        log: bool = False,
     ) -> Tensor:
         """Run inference on a batch of images.
 
         Args:
             logits: Each pixel's log-potentials, as (batch, labels, height, width).
             horizontal: Log-potentials that take the place of `pairwise[0]`. They must broadcast to
-                (batch, height, width − 1, labels, labels), with the left pixel's label first.
+                (batch, height, width − 1, labels, labels), with the left pixel's label first. With
+                `Banded` or `Potts` factors that is (batch, height, width − 1, radius).
             vertical: Log-potentials that take the place of `pairwise[1]`. They must broadcast to
-                (batch, height − 1, width, labels, labels), with the upper pixel's label first.
+                (batch, height − 1, width, labels, labels), with the upper pixel's label first. With
+                `Banded` or `Potts` factors that is (batch, height − 1, width, radius).
+            log: Whether to return log-probabilities, as `nll_loss` takes them. They are finite
+                however unlikely a label is, and −inf where it is impossible.
 
         Returns:
             The probability of each label at each pixel, in the shape and dtype of `logits`.
@@ -122,49 +156,53 @@ class GridCRF(nn.Module):
         Raises:
             ValueError: An argument has the wrong shape. The other errors are those of `marginals`.
         """
-        labels = self.pairwise.shape[-1]
-        if logits.ndim != 4 or logits.shape[1] != labels:
+        if logits.ndim != 4 or logits.shape[1] != self.labels:
             raise ValueError(
-                f"the logits have shape {tuple(logits.shape)}, not (batch, {labels}, height, width)"
+                f"the logits have shape {tuple(logits.shape)}, not (batch, {self.labels}, height, "
+                "width)"
             )
         if horizontal is None:
             horizontal = self.pairwise[0]
         if vertical is None:
             vertical = self.pairwise[1]
-        batch, _, height, width = logits.shape
-        horizontal_shape = (batch, height, width - 1, labels, labels)
-        vertical_shape = (batch, height - 1, width, labels, labels)
-        blocks = [
-            logits.permute(0, 2, 3, 1),
-            _broadcast("horizontal", horizontal.to(logits.dtype), horizontal_shape),
-            _broadcast("vertical", vertical.to(logits.dtype), vertical_shape),
-        ]
-        graph = shared_grid(height, width, labels)
-        layer = Layer.of(graph, graph.node_size, self.inference, self.method, self.tol)
-        by_pixel = _apply(layer, (batch, height, width, labels), blocks)
-        return by_pixel.permute(0, 3, 1, 2).contiguous()
+        inputs = logits, horizontal.to(logits.dtype), vertical.to(logits.dtype)
+        needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
+        method = self.method or Auto()
+        layer = GridLayer(self.factors, self.inference, method, self.tol, log, needs_gradient)
+        return _apply(layer, *inputs)
 
 
-def _broadcast(name: str, terms: Tensor, shape: tuple[int, ...]) -> Tensor:
-    try:
-        return terms.expand(shape)
-    except RuntimeError:
-        raise ValueError(
-            f"{name} has shape {tuple(terms.shape)}, which does not broadcast to {shape}"
-        ) from None
+class _FlatLayer(NamedTuple):
+    """A `Layer`, with the methods of `GridLayer`. Its one input is θ."""
+
+    layer: Layer
+    shape: tuple[int, ...]
+    """Of the output."""
+
+    def evaluate(self, inputs: Sequence[Array]) -> list[Evaluation]:
+        return self.layer.forward(inputs[0])
+
+    def output(self, evaluations: list[Evaluation], inputs: Sequence[Array]) -> Array:
+        return stacked(outputs_of(evaluations), self.shape, inputs[0].dtype)
+
+    def gradients(
+        self, evaluations: list[Evaluation], inputs: Sequence[Array], g: Array
+    ) -> list[Array]:
+        rows = self.layer.backward(evaluations, g)
+        return [stacked(rows, inputs[0].shape, inputs[0].dtype)]
+
+
+_AnyLayer: TypeAlias = _FlatLayer | GridLayer
 
 
 def _apply_flat(layer: Layer, theta: Tensor) -> Tensor:
-    shape = layer.output_shape(theta.shape)
-    rows = theta.reshape(math.prod(theta.shape[:-1]), layer.graph.size)
-    return _apply(layer, shape, [rows])
+    return _apply(_FlatLayer(layer, layer.output_shape(theta.shape)), theta)
 
 
-def _apply(layer: Layer, shape: tuple[int, ...], blocks: list[Tensor]) -> Tensor:
-    """The layer's output in `shape`, for θ in blocks as `Layer.solve` takes it."""
-    if not blocks[0].is_floating_point():
-        raise TypeError(f"theta must be a floating-point tensor, not {blocks[0].dtype}")
-    result: Tensor = _Inference.apply(layer, shape, *blocks)  # type: ignore[no-untyped-call, unused-ignore]
+def _apply(layer: _AnyLayer, *inputs: Tensor) -> Tensor:
+    if not inputs[0].is_floating_point():
+        raise TypeError(f"theta must be a floating-point tensor, not {inputs[0].dtype}")
+    result: Tensor = _Inference.apply(layer, *inputs)  # type: ignore[no-untyped-call, unused-ignore]
     return result
 
 
@@ -174,45 +212,39 @@ def _to_numpy(tensor: Tensor) -> Array:
     return tensor.numpy(force=True)
 
 
-def _tensor_holding(solutions: list[Solution]) -> Tensor:
-    """An empty tensor that keeps the solutions alive for as long as autograd saves it.
+def _tensor_holding(evaluations: list[Any]) -> Tensor:
+    """An empty tensor that keeps the solutions and tapes alive for as long as autograd saves it.
 
     An attribute of the context would live as long as the output. They hang on the storage because
     checkpointing hands back another tensor on the same storage.
     """
     holder = torch.empty(0, device="cpu")
-    vars(holder.untyped_storage())["solutions"] = solutions
+    vars(holder.untyped_storage())["evaluations"] = evaluations
     return holder
 
 
-def _held_solutions(holder: Tensor) -> list[Solution] | None:
+def _held_evaluations(holder: Tensor) -> list[Any] | None:
     """None where a hook on saved tensors has replaced the holder by a copy."""
-    return getattr(holder.untyped_storage(), "solutions", None)
+    return getattr(holder.untyped_storage(), "evaluations", None)
 
 
 class _Inference(torch.autograd.Function):
     """The layer, as autograd sees it."""
 
     @staticmethod
-    def forward(context: Any, layer: Layer, shape: tuple[int, ...], *blocks: Tensor) -> Tensor:
-        arrays = list(map(_to_numpy, blocks))
-        solutions = layer.solve(*arrays)
+    def forward(context: Any, layer: _AnyLayer, *inputs: Tensor) -> Tensor:
+        arrays = list(map(_to_numpy, inputs))
+        evaluations: list[Any] = layer.evaluate(arrays)
         context.layer = layer
-        context.save_for_backward(_tensor_holding(solutions), *blocks)
-        output = stacked(layer.forward(solutions), shape, arrays[0].dtype)
-        return torch.from_numpy(output).to(blocks[0])
+        context.save_for_backward(_tensor_holding(evaluations), *inputs)
+        return torch.from_numpy(layer.output(evaluations, arrays)).to(inputs[0])
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        holder, *blocks = context.saved_tensors
-        solutions = _held_solutions(holder)
-        if solutions is None:
-            solutions = context.layer.solve(*map(_to_numpy, blocks))
-        inputs = context.layer, solutions, gradients[0], *blocks
-        flat = _Backward.apply(*inputs)  # type: ignore[no-untyped-call, unused-ignore]
-        pieces = flat.split([math.prod(block.shape[1:]) for block in blocks], dim=1)
-        shaped = [piece.reshape(block.shape) for piece, block in zip(pieces, blocks, strict=True)]
-        return None, None, *shaped  # the layer and the shape have no gradient
+        holder, *inputs = context.saved_tensors
+        arguments = context.layer, _held_evaluations(holder), gradients[0], *inputs
+        results = _Backward.apply(*arguments)  # type: ignore[no-untyped-call, unused-ignore]
+        return None, *results  # the layer has no gradient
 
 
 class _Backward(torch.autograd.Function):
@@ -220,12 +252,14 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        _: Any, layer: Layer, solutions: list[Solution], g: Tensor, *blocks: Tensor
-    ) -> Tensor:
-        values = np.ascontiguousarray(_to_numpy(g))
-        rows = layer.backward(solutions, values)
-        gradients = stacked(rows, (len(rows), layer.graph.size), values.dtype)
-        return torch.from_numpy(gradients).to(blocks[0])
+        _: Any, layer: _AnyLayer, evaluations: list[Any] | None, g: Tensor, *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        arrays = list(map(_to_numpy, inputs))
+        if evaluations is None:
+            evaluations = layer.evaluate(arrays)
+        gradients = layer.gradients(evaluations, arrays, np.ascontiguousarray(_to_numpy(g)))
+        pairs = zip(gradients, inputs, strict=True)
+        return tuple(torch.from_numpy(gradient).to(tensor) for gradient, tensor in pairs)
 
     @staticmethod
     def backward(_: Any, *gradients: Tensor) -> None:

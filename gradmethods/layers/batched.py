@@ -1,28 +1,27 @@
 """Inference and its backward pass, on NumPy arrays that have a row for each example."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gradmethods.arrays import Floats
 from gradmethods.backend.runtime import buffers
 from gradmethods.backend.runtime.threads import thread_map
-from gradmethods.backend.vectors import copy, scaled
+from gradmethods.backend.vectors import copy
 from gradmethods.errors import InvalidModelError
-from gradmethods.inference.base import Inference, Solution
+from gradmethods.inference.base import Inference
 from gradmethods.inference.infer import infer
+from gradmethods.inference.reweighted import Bethe
+from gradmethods.layers.evaluation import Array, Evaluation, of_log_partition, of_marginals
+from gradmethods.layers.logs.log_marginals import LogMarginals
 from gradmethods.methods.accuracy import ACCEPTED
 from gradmethods.methods.auto import Auto
 from gradmethods.methods.base import GradientMethod
 from gradmethods.model.graph import FactorGraph
 from gradmethods.model.model import Model
-
-Array: TypeAlias = NDArray[Any]
 
 SECOND_DERIVATIVE = (
     "gradmethods has no second derivatives: its backward pass cannot itself be differentiated"
@@ -35,14 +34,15 @@ _LOOSEST_TOLERANCE = 0.5  # a multiple of a method's tolerance could reach 1, wh
 class Layer:
     """A map from θ to the first `outputs` marginals, or to log Z where `outputs` is None.
 
-    The examples of a batch run in parallel, each on one thread.
+    `outputs` counts the entries of the variables, or all entries. With `log` it gives their logs.
     """
 
     graph: FactorGraph
     outputs: int | None
-    inference: Inference | None
+    inference: Inference
     method: GradientMethod
     tol: float
+    log: bool
 
     @classmethod
     def of(
@@ -52,12 +52,14 @@ class Layer:
         inference: Inference | None,
         method: GradientMethod | None,
         tol: float | None,
+        log: bool = False,
     ) -> "Layer":
         """By default inference is as tight as the method needs."""
+        inference = Bethe() if inference is None else inference
         method = method or Auto()
         if tol is None:
             tol = min(ACCEPTED * method.tol, _LOOSEST_TOLERANCE)
-        return cls(graph, outputs, inference, method, tol)
+        return cls(graph, outputs, inference, method, tol, log)
 
     def output_shape(self, theta_shape: Sequence[int]) -> tuple[int, ...]:
         """Raises unless the last axis of θ fits the graph."""
@@ -69,38 +71,31 @@ class Layer:
         batch_shape = tuple(theta_shape[:-1])
         return batch_shape if self.outputs is None else (*batch_shape, self.outputs)
 
-    def solve(self, *blocks: Array) -> list[Solution]:
-        """Run inference on a batch. Each block has the examples along its first axis.
-
-        An example's θ is its entries of each block in turn. Blocks may be broadcast views.
-        """
-
-        def solve_example(parts: Sequence[Array]) -> Solution:
-            model = Model(self.graph, _concatenated(parts))
-            return infer(model, self.inference, self.tol)
-
-        return thread_map(solve_example, list(zip(*blocks, strict=True)))
-
-    def forward(self, solutions: list[Solution]) -> list[Floats]:
-        """Each example's output."""
+    def evaluate(self, theta: Array) -> Evaluation:
+        """Run inference on one example."""
+        model = Model(self.graph, theta)
+        if self.log:
+            with_factors = self.outputs != self.graph.node_size
+            return LogMarginals(self.inference, self.method, self.tol, with_factors).evaluate(model)
+        solution = infer(model, self.inference, self.tol)
         if self.outputs is None:
-            return thread_map(lambda solution: np.array([solution.log_partition]), solutions)
-        return [solution.marginals[: self.outputs] for solution in solutions]
+            return of_log_partition(solution)
+        return of_marginals(solution, self.method, self.outputs)
 
-    def backward(self, solutions: list[Solution], g: Array) -> list[Floats]:
+    def forward(self, theta: Array) -> list[Evaluation]:
+        """Run inference on a batch. Its examples run in parallel, each on one thread."""
+        rows = theta.reshape(math.prod(theta.shape[:-1]), self.graph.size)
+        return thread_map(self.evaluate, list(rows))
+
+    def backward(self, evaluations: list[Evaluation], g: Array) -> list[Floats]:
         """Each example's dL/dθ, from the gradient `g` in the batch's outputs."""
         width = 1 if self.outputs is None else self.outputs
-        rows = g.reshape(len(solutions), width)
-        return thread_map(lambda k: self._gradient(solutions[k], rows[k]), range(len(rows)))
+        rows = g.reshape(len(evaluations), width)
+        return thread_map(lambda k: evaluations[k].pull_back(rows[k]), range(len(rows)))
 
-    def _gradient(self, solution: Solution, g: Array) -> Floats:
-        if self.outputs is None:
-            return scaled(g[0], solution.marginals)  # d log Z / dθ is the marginals
-        if len(g) < self.graph.size:
-            padded = buffers.fill(buffers.empty(self.graph.size), 0.0)
-            padded[: len(g)] = g
-            g = padded
-        return self.method.gradient(solution, g).values
+
+def outputs_of(evaluations: list[Evaluation]) -> list[Floats]:
+    return [evaluation.output for evaluation in evaluations]
 
 
 def stack_into(out: Array, rows: list[Floats]) -> Array:
@@ -126,17 +121,11 @@ def stacked(
     """
     if len(rows) == 1 and rows[0].dtype == dtype and (is_immutable or rows[0].flags.writeable):
         return rows[0].reshape(shape)
+    return stack_into(new_array(shape, dtype), rows)
+
+
+def new_array(shape: Sequence[int], dtype: Any) -> Array:
+    """An empty array in float64 or float32, on recycled memory."""
     size = math.prod(shape)
-    out = buffers.empty(size) if dtype == np.float64 else buffers.singles(size)
-    return stack_into(out, rows).reshape(shape)
-
-
-def _concatenated(parts: Sequence[Array]) -> Array:
-    """The parts as one vector. A broadcast view is expanded straight into it."""
-    if len(parts) == 1:
-        return parts[0]
-    stops = list(itertools.accumulate(part.size for part in parts))
-    theta = buffers.empty(stops[-1])
-    for part, stop in zip(parts, stops, strict=True):
-        np.copyto(theta[stop - part.size : stop].reshape(part.shape), part)
-    return theta
+    flat = buffers.empty(size) if dtype == np.float64 else buffers.singles(size)
+    return flat.reshape(shape)

@@ -18,5 +18,14 @@ def expected_gradient(theta):
 
 EXPECTED = np.stack([expected_gradient(row) for row in THETA])
 INFERENCES = pytest.mark.parametrize(
-    "inference", [gm.Bethe(), gm.TreeReweighted(), gm.MeanField(), gm.Exact()], ids=repr
+    "inference",
+    [gm.Bethe(), gm.TreeReweighted(), gm.MeanField(), gm.Exact(), gm.Truncated(gm.Bethe(), 1)],
+    ids=repr,
 )
+KINDS = pytest.mark.parametrize("kind", [gm.Shared(), gm.Banded(2)], ids=repr)
+
+
+def on_a_ring(kind):
+    """A graph of that kind, and a batch of θ for it."""
+    graph = gm.FactorGraph([3, 3, 3], GRAPH.scopes, kind)
+    return graph, np.stack([gm.random_model(graph, seed=seed).theta for seed in range(2)])

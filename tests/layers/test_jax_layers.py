@@ -8,7 +8,7 @@ import weakref
 import numpy as np
 import pytest
 from helpers import assert_within_contract
-from layer_cases import EXPECTED, GRAPH, INFERENCES, THETA, G
+from layer_cases import EXPECTED, GRAPH, INFERENCES, KINDS, THETA, G, on_a_ring
 
 import gradmethods as gm
 
@@ -30,6 +30,30 @@ class TestJax:
         for layer in (self.layers.marginals, self.layers.log_partition):
             function = functools.partial(layer, GRAPH, inference=inference, tol=1e-13)
             check_grads(function, (THETA,), order=1, modes=["rev"])
+
+    @KINDS
+    def test_check_grads_with_other_kinds(self, kind):
+        from jax.test_util import check_grads
+
+        graph, theta = on_a_ring(kind)
+        for layer in (self.layers.marginals, self.layers.log_partition):
+            function = functools.partial(layer, graph, tol=1e-13)
+            check_grads(function, (theta,), order=1, modes=["rev"])
+
+    @pytest.mark.parametrize("inference", [gm.Bethe(), gm.Truncated(gm.Bethe(), 2)], ids=repr)
+    def test_the_log_of_a_state_that_underflows(self, inference):
+        """Beyond a gap of 30, the log falls one to one, and its gradient stays."""
+
+        def value_and_gradient(gap, dtype, function):
+            theta = THETA[0] - gap * np.eye(GRAPH.size)[0]
+            value, gradient = self.jax.jit(self.jax.value_and_grad(function))(theta.astype(dtype))
+            return value + gap, np.asarray(gradient)
+
+        layer = functools.partial(self.layers.marginals, GRAPH, inference=inference)
+        value, gradient = value_and_gradient(1000, np.float32, lambda t: layer(t, log=True)[0])
+        expected, truth = value_and_gradient(30, float, lambda t: self.jax.numpy.log(layer(t)[0]))
+        assert value == pytest.approx(expected, abs=2e-4)  # float32 has steps of 6e-5 at 1000
+        assert_within_contract(gradient, truth)
 
     def test_grad_jit_and_vmap_in_any_order(self):
         from jax import grad, jit, vmap

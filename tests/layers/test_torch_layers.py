@@ -6,7 +6,7 @@ import importlib
 import numpy as np
 import pytest
 from helpers import FOUR, assert_within_contract
-from layer_cases import EXPECTED, GRAPH, INFERENCES, THETA, G
+from layer_cases import EXPECTED, GRAPH, INFERENCES, KINDS, THETA, G, on_a_ring
 
 import gradmethods as gm
 
@@ -24,6 +24,16 @@ class TestTorch:
             function = functools.partial(layer, GRAPH, inference=inference, tol=1e-13)
             for theta in (self.theta[0], self.theta[:2]):
                 assert self.torch.autograd.gradcheck(function, theta, fast_mode=True)
+
+    @KINDS
+    def test_gradcheck_with_other_kinds_and_logs(self, kind):
+        graph, theta = on_a_ring(kind)
+        theta = self.torch.tensor(theta, requires_grad=True)
+        logs = functools.partial(self.layers.marginals, log=True)
+        for layer in (self.layers.marginals, self.layers.log_partition, logs):
+            function = functools.partial(layer, graph, tol=1e-13)
+            assert self.torch.autograd.gradcheck(function, theta, fast_mode=True)
+        assert self.torch.allclose(logs(graph, theta).exp(), self.layers.marginals(graph, theta))
 
     @pytest.mark.parametrize("method", FOUR)
     def test_any_method_is_the_backward_pass(self, method):

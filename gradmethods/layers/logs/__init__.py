@@ -1,0 +1,1 @@
+"""Log-marginals, with their gradients, however small the marginals are."""

@@ -1,0 +1,56 @@
+"""Exact log-marginals at any depth, for one more run of inference each.
+
+With the states of entry k observed, log μ_k is the change in log Z, and its gradient is the change
+in the marginals.
+"""
+
+import contextlib
+import math
+
+import numpy as np
+
+from gradmethods.arrays import Floats, Integers
+from gradmethods.errors import InvalidModelError
+from gradmethods.inference.base import Solution
+from gradmethods.inference.infer import infer
+from gradmethods.layers.evaluation import Array, Evaluation
+from gradmethods.model.conditioning import levelled
+from gradmethods.model.graph import FactorGraph
+
+
+def by_clamping(
+    solution: Solution, others: Evaluation, entries: Integers, tol: float
+) -> Evaluation:
+    """`others`, completed at `entries`. Those are states, or entries of dense tables."""
+    model, _ = levelled(solution.model)  # a huge constant in log Z would swallow its changes
+    free = infer(model, solution.inference, tol)
+
+    def clamped(entry: int) -> Solution:
+        return infer(model.with_evidence(_states_of(model.graph, entry)), solution.inference, tol)
+
+    logs = others.output.copy()
+    logs[entries] = -math.inf
+    for entry in entries:
+        with contextlib.suppress(InvalidModelError):  # hard zeros rule the entry out
+            logs[entry] = clamped(entry).log_partition - free.log_partition
+    possible = entries[logs[entries] > -math.inf]
+
+    def pull_back(g: Array) -> Floats:
+        elsewhere = g.astype(float)
+        elsewhere[entries] = 0.0
+        gradient = others.pull_back(elsewhere).copy()
+        for entry in possible[g[possible] != 0]:
+            gradient += float(g[entry]) * (clamped(entry).marginals - free.marginals)
+        return gradient
+
+    return Evaluation(logs, pull_back)
+
+
+def _states_of(graph: FactorGraph, entry: int) -> dict[int, int]:
+    """The state of each variable that the entry speaks of."""
+    is_node = entry < graph.node_size
+    starts = graph.layout.variable_start if is_node else graph.layout.table_start
+    owner = int(np.searchsorted(starts, entry, side="right")) - 1
+    scope = [owner] if is_node else list(graph.scope(owner))
+    states = np.unravel_index(entry - starts[owner], graph.cardinalities[scope])
+    return dict(zip(scope, map(int, states), strict=True))
