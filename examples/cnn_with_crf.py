@@ -16,7 +16,6 @@ from gradmethods.learning.images import add_noise, generate_images
 from gradmethods.torch import GridCRF
 
 GREY = 0.5  # halfway between black and white, and taken off the inputs to centre them
-SMALLEST_PROBABILITY = 1e-9  # keeps the logarithm finite
 GRADIENT_TOL = 1e-3  # a minibatch's gradient is noisy anyway
 
 
@@ -28,8 +27,15 @@ def noisy_images(count, rng):
     return inputs, torch.tensor(np.stack(true))
 
 
+class LogGridCRF(GridCRF):
+    """Gives log-probabilities inside `nn.Sequential`, which passes no options."""
+
+    def forward(self, logits):
+        return super().forward(logits, log=True)
+
+
 def train(head, inputs, labels, steps, batch_size=8):
-    """A CNN whose logits the `head` turns into probabilities."""
+    """A CNN whose logits the `head` turns into log-probabilities."""
     torch.manual_seed(0)  # the same CNN and the same batches under either head
     cnn = nn.Sequential(
         nn.Conv2d(1, 8, kernel_size=3, padding=1),
@@ -43,8 +49,7 @@ def train(head, inputs, labels, steps, batch_size=8):
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
     for _ in range(steps):
         batch = torch.randint(len(inputs), (batch_size,))
-        probabilities = network(inputs[batch]).clamp_min(SMALLEST_PROBABILITY)
-        loss = nn.functional.nll_loss(probabilities.log(), labels[batch])
+        loss = nn.functional.nll_loss(network(inputs[batch]), labels[batch])
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
@@ -78,12 +83,12 @@ def main():
     train_inputs, train_labels = noisy_images(200, rng)
     test_inputs, test_labels = noisy_images(50, rng)
 
-    heads = {"CNN": nn.Softmax(dim=1), "CNN + CRF": GridCRF(2, method=gm.Auto(GRADIENT_TOL))}
+    heads = {"CNN": nn.LogSoftmax(dim=1), "CNN + CRF": LogGridCRF(2, method=gm.Auto(GRADIENT_TOL))}
     pictures = {"true": test_labels, "noisy": test_inputs[:, 0] + GREY}
     for name, head in heads.items():
         network = train(head, train_inputs, train_labels, steps)
         with torch.no_grad():
-            probabilities = network(test_inputs)
+            probabilities = network(test_inputs).exp()
         is_wrong = probabilities.argmax(dim=1) != test_labels
         print(f"{name}: held-out error {is_wrong.float().mean():.4f}")
         pictures[name] = probabilities[:, 1]
