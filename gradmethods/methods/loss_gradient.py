@@ -49,9 +49,10 @@ def checked(solution: Solution, loss_gradient: ArrayLike, tol: float) -> tuple[F
     largest_seed = np.abs(g * solution.marginals).max(initial=0.0)
     if largest_seed < _UNDERFLOW / tol:  # the gradient itself underflows
         return frozen(np.zeros(len(g))), 1.0
-    _require_within_range(solution, g, largest_seed, tol)
-    if not graph.structure:
-        _require_settled(solution, g * solution.marginals / largest_seed, tol)
+    if not solution.has_tape:  # a tape is reversed in logs, and need not have settled
+        _require_within_range(solution, g, largest_seed, tol)
+        if not graph.structure:
+            _require_settled(solution, g * solution.marginals / largest_seed, tol)
     scale = 2.0 ** math.floor(math.log2(largest_seed))
     return frozen(g / scale), scale
 
@@ -94,7 +95,7 @@ def _require_settled(solution: Solution, seeds: Floats, tol: float) -> None:
     misfits = np.abs(marginalise(graph, solution.marginals)[is_needed] / masses - 1)
     if solution.counting and solution.fixed_point:
         model, _ = levelled(solution.model)
-        beliefs = belief_sums(model, solution.counting.factors, solution.fixed_point.logs)
+        beliefs = belief_sums(model, solution.counting, solution.fixed_point.logs)
         beliefs[solution.marginals[: graph.node_size] == 0] = -math.inf  # ruled out by masks
         normalise(graph, beliefs)
         misfits += np.abs(beliefs.take(entries) - np.log(masses))
