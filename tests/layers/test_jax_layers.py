@@ -47,7 +47,7 @@ class TestJax:
         def value_and_gradient(gap, dtype, function):
             theta = THETA[0] - gap * np.eye(GRAPH.size)[0]
             value, gradient = self.jax.jit(self.jax.value_and_grad(function))(theta.astype(dtype))
-            return value + gap, np.asarray(gradient)
+            return float(value) + gap, np.asarray(gradient)
 
         layer = functools.partial(self.layers.marginals, GRAPH, inference=inference)
         value, gradient = value_and_gradient(1000, np.float32, lambda t: layer(t, log=True)[0])
