@@ -91,6 +91,19 @@ def test_impossible_entries_beside_rare_ones(inference, gap):
     assert_is_enumeration(TREE, theta, inference)
 
 
+def test_exact_gradients_of_rare_entries_that_the_method_cannot_resolve():
+    class Coarse(gm.Perturbation):
+        def compute(self, solution, g):
+            if g[solution.marginals < 1e-9].any():
+                raise gm.ConvergenceError("too rare")
+            return super().compute(solution, g)
+
+    theta = with_gaps(TREE, 110)
+    g = np.random.default_rng(0).normal(size=TREE.size)
+    gradient = evaluate(TREE, theta, gm.Exact(), method=Coarse()).pull_back(g)
+    assert_within_contract(gradient, g @ enumerate_logs(TREE, theta)[1])
+
+
 def test_a_state_that_only_a_whole_loop_rules_out():
     graph = gm.FactorGraph([3, 2, 2], [(0, 1), (1, 2), (2, 0)])
     theta = gm.random_model(graph).theta.copy()

@@ -10,12 +10,14 @@ import math
 import numpy as np
 
 from gradmethods.arrays import Floats, Integers
-from gradmethods.errors import InvalidModelError
+from gradmethods.errors import ConvergenceError, InvalidModelError
 from gradmethods.inference.base import Solution
 from gradmethods.inference.infer import infer
 from gradmethods.layers.evaluation import Array, Evaluation
 from gradmethods.model.conditioning import levelled
 from gradmethods.model.graph import FactorGraph
+
+_RARE = 1e-3  # finite differences take a loss on the logs of likelier entries in one piece
 
 
 def by_clamping(
@@ -23,7 +25,7 @@ def by_clamping(
 ) -> Evaluation:
     """`others`, completed at `entries`. Those are states, or entries of dense tables."""
     model, _ = levelled(solution.model)  # a huge constant in log Z would swallow its changes
-    free = infer(model, solution.inference, tol)
+    free = solution if model is solution.model else infer(model, solution.inference, tol)
 
     def clamped(entry: int) -> Solution:
         return infer(model.with_evidence(_states_of(model.graph, entry)), solution.inference, tol)
@@ -33,15 +35,20 @@ def by_clamping(
     for entry in entries:
         with contextlib.suppress(InvalidModelError):  # hard zeros rule the entry out
             logs[entry] = clamped(entry).log_partition - free.log_partition
-    possible = entries[logs[entries] > -math.inf]
+    is_possible = logs > -math.inf
 
-    def pull_back(g: Array) -> Floats:
+    def clamped_at(chosen: Integers, g: Array) -> Floats:
         elsewhere = g.astype(float)
-        elsewhere[entries] = 0.0
+        elsewhere[chosen] = 0.0
         gradient = others.pull_back(elsewhere).copy()
-        for entry in possible[g[possible] != 0]:
+        for entry in chosen[is_possible[chosen] & (g[chosen] != 0)]:
             gradient += float(g[entry]) * (clamped(entry).marginals - free.marginals)
         return gradient
+
+    def pull_back(g: Array) -> Floats:
+        with contextlib.suppress(ConvergenceError):  # finite differences may fail on rare entries
+            return clamped_at(entries, g)
+        return clamped_at(np.flatnonzero(solution.marginals[: len(g)] < _RARE), g)
 
     return Evaluation(logs, pull_back)
 

@@ -45,6 +45,8 @@ class LogMarginals:
         if isinstance(self.inference, Truncated):
             return self._truncated(model)
         if model.graph.structure and self.with_factors:
+            if type(self.inference) is Exact:  # only an entry of a dense table can be clamped
+                return self._through_tables(model)
             return self._without_tables(model) or self._through_tables(model)
         evaluation = self._lifted(model, lifting.MARGIN)
         if not lifting.is_built_in(self.inference):
@@ -83,10 +85,10 @@ class LogMarginals:
         count = self._count(graph)
         is_possible = self._possible_entries(solution)
         lost = np.flatnonzero(is_possible & (solution.marginals[:count] < SMALLEST))
-        if not len(lost) and (checked := settled(solution, count, self.tol)):
-            return self._of_solution(checked, is_possible)
         if type(self.inference) is Exact:
             return by_clamping(solution, self._of_solution(solution, is_possible), lost, self.tol)
+        if not len(lost) and (checked := settled(solution, count, self.tol)):
+            return self._of_solution(checked, is_possible)
         if self._is_bounded and (swept := by_sweeps(solution, count, self.tol, self.method.tol)):
             return swept
 
@@ -183,7 +185,7 @@ class LogMarginals:
     def _through_tables(self, model: Model) -> Evaluation:
         """Each statistic as a sum, in logs, over the entries of the dense tables."""
         graph = model.graph
-        dense = self.evaluate(dense_model(model, "log=True, for such rare statistics,"))
+        dense = self.evaluate(dense_model(model, "log=True, for these statistics,"))
         statistics = graph.expand(np.arange(1, graph.size + 1)).astype(int)  # 0 is beyond a band
         sums = np.full(graph.size + 1, -math.inf)
         np.logaddexp.at(sums, statistics, dense.output)
