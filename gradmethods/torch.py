@@ -255,9 +255,8 @@ class _Backward(torch.autograd.Function):
         _: Any, layer: _AnyLayer, evaluations: list[Any] | None, g: Tensor, *inputs: Tensor
     ) -> tuple[Tensor, ...]:
         arrays = list(map(_to_numpy, inputs))
-        if evaluations is None:
-            evaluations = layer.evaluate(arrays)
-        gradients = layer.gradients(evaluations, arrays, np.ascontiguousarray(_to_numpy(g)))
+        kept: list[Any] = layer.evaluate(arrays) if evaluations is None else evaluations
+        gradients = layer.gradients(kept, arrays, np.ascontiguousarray(_to_numpy(g)))
         pairs = zip(gradients, inputs, strict=True)
         return tuple(torch.from_numpy(gradient).to(tensor) for gradient, tensor in pairs)
 

@@ -11,7 +11,7 @@ import numpy as np
 from gradmethods.backend.runtime import buffers
 from gradmethods.backend.runtime.threads import thread_map
 from gradmethods.backend.truncated.lines import sweep_grid
-from gradmethods.inference.base import Inference
+from gradmethods.inference.base import Inference, needs_tables
 from gradmethods.inference.reweighted import Bethe, TreeReweighted
 from gradmethods.inference.truncated import Truncated
 from gradmethods.layers.batched import Layer, new_array
@@ -101,6 +101,8 @@ class GridLayer:
         ]
         if isinstance(self.factors, Dense | Banded):
             return self.factors, edges
+        if self.factors is None and needs_tables(self.inference):
+            return Dense(), edges  # it would expand shared tables anyway
         for name, given in zip(_DIRECTIONS, terms, strict=True):
             if max(self._padded_shape(logits_shape, given)[1:3]) == 1:
                 continue
@@ -129,10 +131,14 @@ class GridLayer:
         if rho is None or not (horizontal.size and vertical.size):
             return None
         is_shared = isinstance(kind, Shared)
-        terms = (horizontal[0, 0], vertical[0, 0]) if is_shared else (horizontal, vertical)
+        if is_shared:
+            horizontal = horizontal[0, 0]
+            vertical = vertical[0, 0]
         is_banded = isinstance(kind, Banded)
         count = self.inference.sweeps
-        sweeps = sweep_grid(logits, *terms, is_banded, rho, count, self.log, self.needs_gradient)
+        sweeps = sweep_grid(
+            logits, horizontal, vertical, is_banded, rho, count, self.log, self.needs_gradient
+        )
         if sweeps is None:
             return None
 

@@ -124,6 +124,14 @@ def test_tables_are_shared_unless_the_terms_vary(factors, shape, kind):
     assert [type(graph.factors) for graph in graphs] == [gm.Dense, kind]
 
 
+def test_a_users_inference_keeps_what_its_solutions_offer():
+    class Mine:
+        def solve(self, model, tol, start=None):
+            return TRUNCATED.solve(model, tol, start)
+
+    assert_is_dense_graph(Mine(), None, tensors((1, LABELS, 3, 4), (3, 3), (3, 3)))
+
+
 def test_a_users_method_gets_dense_tables():
     class Mine(gm.GradientMethod):
         def compute(self, solution, g):
