@@ -110,8 +110,9 @@ class TestJax:
             return caplog.text.count("Compiling")
 
         assert compilations(lambda: self.jax.jit(lambda x: x + 1)(0)) == 1  # the count works
-        self.transformed(name, with_new_objects)
-        assert compilations(lambda: self.transformed(name, with_new_objects)) == 0
+        with gm.threads(1):  # a pool thread that starts late would still hold its job
+            self.transformed(name, with_new_objects)
+            assert compilations(lambda: self.transformed(name, with_new_objects)) == 0
         gc.collect()
         assert not graphs
 

@@ -120,7 +120,7 @@ class LogMarginals:
             return is_positive
         is_ruled_out = pruned_unaries(model) == -math.inf
         has_possible_states = self._by_entry(model.graph, is_ruled_out.astype(float)) == 0
-        return np.logical_and(has_possible_states, model.theta[:count] > -math.inf)
+        return np.asarray(has_possible_states & (model.theta[:count] > -math.inf))
 
     def _of_solution(self, solution: Solution, is_possible: Booleans) -> Evaluation:
         """The logs of the marginals as they are, with the method as the backward pass."""
