@@ -10,9 +10,10 @@ from gradmethods.learning import storage
 from gradmethods.learning.dataset import Term
 from gradmethods.learning.examples import Features
 from gradmethods.learning.storage import FitResult
+from gradmethods.model.kinds import Banded
 
 _DEFINING_PARAMETERS = ("loss", "inference", "ridge", "n_labels")
-"""With the data, these define the objective. The others may change before a fit resumes."""
+"""With the data and any band, these define the objective. The others may change before a fit resumes."""
 
 
 class Checkpoint:
@@ -36,8 +37,8 @@ class Checkpoint:
         saved = storage.load(self._path)
         if saved.fingerprint != self._fingerprint:
             raise ValueError(
-                f"{self._path} is not a checkpoint of this fit: its data, loss, inference or ridge "
-                "differ. Delete it, or choose another file"
+                f"{self._path} is not a checkpoint of this fit: its data, loss, inference, factors "
+                "or ridge differ. Delete it, or choose another file"
             )
         return saved.result
 
@@ -50,6 +51,8 @@ def _fingerprint(
 ) -> str:
     """This is part of the stored format: after any change to it, no older checkpoint resumes."""
     settings = [storage.encode(parameters[name]) for name in _DEFINING_PARAMETERS]
+    if isinstance(parameters["factors"], Banded):  # the other kinds all give the same model
+        settings.append(parameters["factors"].radius)
     digest = hashlib.sha256(json.dumps(settings).encode())
     for example, term in zip(examples, terms, strict=True):
         digest.update(example.nodes.tobytes())

@@ -92,8 +92,12 @@ class _Shard:
 
 
 def _split(terms: Sequence[Term], count: int) -> list[_Shard]:
-    """At most `count` shards, with about as many entries of θ in each."""
-    sizes = np.array([term.objective.graph.size for term in terms])
+    """At most `count` shards, with about as many entries of beliefs and messages in each.
+
+    The size of θ is no measure of the work, because it does not count the edges that share a table.
+    """
+    graphs = [term.objective.graph for term in terms]
+    sizes = np.array([graph.node_size + graph.message_size for graph in graphs])
     midpoints = np.cumsum(sizes) - sizes / 2
     owners = np.floor(count * midpoints / sizes.sum())
     members = [np.flatnonzero(owners == owner).tolist() for owner in np.unique(owners)]

@@ -26,8 +26,9 @@ from gradmethods.backend.runtime.threads import thread_count, thread_map, thread
 from gradmethods.extras import dask_client
 from gradmethods.inference.base import Inference, Solution
 from gradmethods.inference.infer import infer
+from gradmethods.inference.offers import is_asymmetric
 from gradmethods.inference.reweighted import TreeReweighted
-from gradmethods.learning import storage
+from gradmethods.learning import factor_choice, storage
 from gradmethods.learning.checkpoint import Checkpoint
 from gradmethods.learning.cluster import ClusterMapper
 from gradmethods.learning.dataset import Mapper, Term, naming_example, thread_mapper
@@ -40,6 +41,7 @@ from gradmethods.learning.storage import FitResult
 from gradmethods.learning.training import Training
 from gradmethods.methods.auto import Auto
 from gradmethods.methods.base import GradientMethod
+from gradmethods.model.kinds import FactorKind
 from gradmethods.model.model import Model
 from gradmethods.specs import look_up
 
@@ -56,7 +58,12 @@ class CRF(BaseEstimator):  # type: ignore[misc]
     Args:
         loss: A name in `losses.LOSSES`, a loss object, or a function
             `(graph, marginals, labels) -> (value, gradient)`.
-        inference: By default `TreeReweighted()`, whose marginals are smooth in the weights.
+        factors: The kind of the edges. By default they learn whole tables, and one table is kept
+            for all of them where that changes no result. `Dense()` always keeps one for each edge,
+            and `Shared()` never does. `Banded(radius)` and `Potts()` learn a weight for each
+            distance between two labels. Solutions, and a loss of your own, have this kind's layout.
+        inference: By default `TreeReweighted()`, whose marginals are smooth in the weights. With
+            `Truncated`, the weights are fitted to exactly those sweeps.
         method: The gradient method. By default `Auto`, with `inference_tol` as its tolerance.
         ridge: The strength of the penalty on the weights of the standardised features.
         n_labels: The number of labels. By default it is one more than the largest in `y`.
@@ -73,7 +80,8 @@ class CRF(BaseEstimator):  # type: ignore[misc]
     Attributes:
         weights_: The weights, for the features as they were given. `weights_.node` has the shape
             (node features + 1, labels), and `weights_.edge` (edge features + 1, labels, labels).
-            The last feature is the constant 1.
+            With a band, the latter is (edge features + 1, radius). The last feature is the
+            constant 1.
         classes_: The labels, which count from 0.
         loss_: The value of the objective, with its penalty, at the end of the fit.
         loss_curve_: That value after each iteration.
@@ -85,6 +93,7 @@ class CRF(BaseEstimator):  # type: ignore[misc]
         self,
         loss: str | Loss = "univariate",
         *,
+        factors: FactorKind | None = None,
         inference: Inference | None = None,
         method: GradientMethod | None = None,
         ridge: float = 1e-4,
@@ -100,6 +109,7 @@ class CRF(BaseEstimator):  # type: ignore[misc]
         verbose: bool | None = None,
     ) -> None:
         self.loss = loss
+        self.factors = factors
         self.inference = inference
         self.method = method
         self.ridge = ridge
@@ -133,16 +143,20 @@ class CRF(BaseEstimator):  # type: ignore[misc]
             GradMethodsError: The Dask cluster has no workers, or keeps losing them.
         """
         loss = self._checked_parameters()
-        if self.warm_start and hasattr(self, "weights_"):
-            examples = checked_examples(X, self.weights_.feature_counts)
-            labels = checked_label_arrays(examples, y)
-            start = self._warm_weights()
+        is_warm = self.warm_start and hasattr(self, "weights_")
+        examples = checked_examples(X, self.weights_.feature_counts if is_warm else None)
+        labels = checked_label_arrays(examples, y)
+        counts = examples[0].counts
+        _, edge_features = counts
+        factors = factor_choice.for_fitting(
+            self.factors, edge_features, self._inference(), loss, self._method()
+        )
+        if is_warm:
+            start = self._warm_weights(factors)
         else:
-            examples = checked_examples(X)
-            labels = checked_label_arrays(examples, y)
-            start = Weights.zeros(examples[0].counts, self.n_labels or count_labels(labels))
+            start = Weights.zeros(counts, self.n_labels or count_labels(labels), factors)
         units = Standardisation(examples)
-        terms = self._terms(examples, labels, loss, units, start.n_labels)
+        terms = self._terms(examples, labels, loss, units, start.n_labels, factors)
 
         loss_curve: list[float] = []
         checkpoint = None
@@ -160,7 +174,7 @@ class CRF(BaseEstimator):  # type: ignore[misc]
                 checkpoint.write(FitResult(weights, loss_curve, value, converged=False))
 
         with self._threads(), self._mapper(terms) as mapper:
-            steps = units.step_sizes(start.n_labels)
+            steps = units.step_sizes(start)
             training = Training(terms, mapper, units.weights(start), steps, self.ridge, self.tol)
             budget = max(1, self.max_iter - len(loss_curve))
             if self.optimizer == "em":
@@ -182,13 +196,15 @@ class CRF(BaseEstimator):  # type: ignore[misc]
 
         Returns:
             Each example's solution, which has its model and the marginals of its nodes and edges.
+            Each edge has a table of its own, unless `factors` names another kind.
 
         Raises:
             NotFittedError: The estimator has not been fitted. This is scikit-learn's error.
             ValueError: An example is invalid, or has other numbers of features than in the fit.
             ConvergenceError: Inference fails on an example.
         """
-        return self._map_solutions(X, lambda _, solution: solution)
+        factors = factor_choice.for_solutions(self.factors, self._fitted_edge_features())
+        return self._map_solutions(X, factors, lambda _, solution: solution)
 
     def predict_proba(self, X: Inputs) -> list[Floats]:
         """The probability of each label at each variable. It raises as `solutions` does.
@@ -199,7 +215,9 @@ class CRF(BaseEstimator):  # type: ignore[misc]
         Returns:
             An array for each example, as (height, width, labels) or (variables, labels).
         """
-        return self._map_solutions(X, _node_marginals)
+        edge_features = self._fitted_edge_features()
+        factors = factor_choice.for_prediction(self.factors, edge_features, self._inference())
+        return self._map_solutions(X, factors, _node_marginals)
 
     def predict(self, X: Inputs) -> list[Integers]:
         """The label with the largest marginal at each variable. It raises as `solutions` does.
@@ -280,7 +298,13 @@ class CRF(BaseEstimator):  # type: ignore[misc]
         self.n_iter_ = len(result.loss_curve)
         self.converged_: bool = result.converged
 
-    def _warm_weights(self) -> Weights:
+    def _fitted_edge_features(self) -> int:
+        check_is_fitted(self)
+        _, edge_features = self.weights_.feature_counts
+        return edge_features
+
+    def _warm_weights(self, factors: FactorKind) -> Weights:
+        self.weights_.require_kind(factors)
         fitted = self.weights_.n_labels
         if self.n_labels not in (None, fitted):
             raise ValueError(
@@ -295,13 +319,14 @@ class CRF(BaseEstimator):  # type: ignore[misc]
         loss: Loss,
         units: Standardisation,
         n_labels: int,
+        factors: FactorKind,
     ) -> list[Term]:
         inference = self._inference()
-        method = self.method or Auto(self.inference_tol)
+        method = self._method()
         terms = []
         for index, (example, truth) in enumerate(zip(examples, labels, strict=True)):
             with naming_example(index):
-                graph = example.graph(n_labels)
+                graph = example.graph(n_labels, factors)
                 objective = Objective(graph, truth, loss, inference, method, self.inference_tol)
                 terms.append(Term(index, units.features(example), objective))
         return terms
@@ -321,6 +346,11 @@ class CRF(BaseEstimator):  # type: ignore[misc]
         require_choice("optimizer", self.optimizer, ("lbfgs", "em"))
         if self.optimizer == "em" and not isinstance(loss, Surrogate):
             raise ValueError("optimizer='em' fits the surrogate loss only")
+        if isinstance(loss, Surrogate) and is_asymmetric(self._inference()):
+            raise ValueError(
+                f"the surrogate loss needs marginals that are the gradient of log Z, and those of "
+                f"{self.inference!r} are not: use a loss on the marginals, or converged inference"
+            )
         require_non_negative("ridge", self.ridge)
         require_count("max_iter", self.max_iter)
         if self.n_labels is not None:
@@ -331,6 +361,9 @@ class CRF(BaseEstimator):  # type: ignore[misc]
 
     def _inference(self) -> Inference:
         return TreeReweighted() if self.inference is None else self.inference
+
+    def _method(self) -> GradientMethod:
+        return self.method or Auto(self.inference_tol)
 
     def _threads(self) -> contextlib.AbstractContextManager[None]:
         jobs = -1 if self.n_jobs is None else self.n_jobs
@@ -347,16 +380,17 @@ class CRF(BaseEstimator):  # type: ignore[misc]
                 yield ClusterMapper(client, terms)
 
     def _map_solutions(
-        self, X: Inputs, keep: Callable[[Features, Solution], _Result]
+        self, X: Inputs, factors: FactorKind, keep: Callable[[Features, Solution], _Result]
     ) -> list[_Result]:
         """What `keep` takes from each example's solution. The rest is freed at once."""
-        check_is_fitted(self)
+        self.weights_.require_kind(factors)
         examples = checked_examples(X, self.weights_.feature_counts)
 
         def solve(index: int) -> _Result:
             with naming_example(index):
                 example = examples[index]
-                model = Model(example.graph(len(self.classes_)), example.theta(self.weights_))
+                graph = example.graph(len(self.classes_), factors)
+                model = Model(graph, example.theta(graph, self.weights_))
                 return keep(example, infer(model, self._inference(), self.inference_tol))
 
         with self._threads():

@@ -32,13 +32,16 @@ class Term:
     def evaluate(self, weights: Weights) -> tuple[float, Floats]:
         """The example's loss, and its gradient in the flat weights."""
         with naming_example(self.index):
-            value, gradient = self.objective(self.features.theta(weights))
-        return value, self.features.pull_back(gradient, weights.n_labels)
+            value, gradient = self.objective(self._theta(weights))
+        return value, self.features.pull_back(self.objective.graph, gradient)
 
     def expect(self, weights: Weights) -> None:
         """The example's E-step."""
         with naming_example(self.index):
-            self.objective.expect(self.features.theta(weights))
+            self.objective.expect(self._theta(weights))
+
+    def _theta(self, weights: Weights) -> Floats:
+        return self.features.theta(self.objective.graph, weights)
 
 
 TermMethod: TypeAlias = Callable[[Term, Weights], Any]

@@ -1,6 +1,7 @@
 """A CRF's inputs, and the linear map from its weights to θ."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from numpy.typing import ArrayLike
 from gradmethods.arrays import Floats, Integers
 from gradmethods.backend.features import affine, affine_transpose
 from gradmethods.model.graph import FactorGraph
+from gradmethods.model.kinds import FactorKind, Shared, edge_weights_shape
 
 _SHARED_GRIDS = 16  # more would suit a set of many shapes, but each keeps its schedule in memory
 
@@ -76,21 +78,25 @@ class Weights(NamedTuple):
         θ_i(a) = Σ_f x_if node[f, a]
         θ_ij(a, b) = Σ_f x_ijf edge[f, a, b]
 
-    The last feature f is the constant 1.
+    The last feature f is the constant 1. With `Banded` factors the edges' weights are by distance:
+    θ_ij(a, b) = Σ_f x_ijf edge[f, |a − b|] within the radius, and 0 beyond.
 
     Attributes:
         node: An array of shape (node features + 1, labels).
-        edge: An array of shape (edge features + 1, labels, labels).
+        edge: An array of shape (edge features + 1, labels, labels), or with `Banded` factors
+            (edge features + 1, radius).
     """
 
     node: Floats
     edge: Floats
 
     @classmethod
-    def zeros(cls, feature_counts: tuple[int, int], labels: int) -> "Weights":
+    def zeros(cls, feature_counts: tuple[int, int], labels: int, factors: FactorKind) -> "Weights":
         """Weights that are all 0, for those numbers of node and edge features."""
         on_nodes, on_edges = feature_counts
-        return cls(np.zeros((on_nodes + 1, labels)), np.zeros((on_edges + 1, labels, labels)))
+        node = np.zeros((on_nodes + 1, labels))
+        edge = np.zeros((on_edges + 1, *edge_weights_shape(factors, labels)))
+        return cls(node, edge)
 
     def flat(self) -> Floats:
         """All weights as one vector: those of the nodes, and then those of the edges."""
@@ -110,6 +116,15 @@ class Weights(NamedTuple):
     def feature_counts(self) -> tuple[int, int]:
         """How many features a node and an edge have, without the constant."""
         return len(self.node) - 1, len(self.edge) - 1
+
+    def require_kind(self, factors: FactorKind) -> None:
+        """Raises `ValueError` if these are the weights of another kind of factor."""
+        due = (len(self.edge), *edge_weights_shape(factors, self.n_labels))
+        if self.edge.shape != due:
+            raise ValueError(
+                f"the fitted edge weights have shape {self.edge.shape}, but factors asks for "
+                f"{due}: set factors as in that fit, or fit again without warm_start"
+            )
 
 
 class Features:
@@ -137,30 +152,33 @@ class Features:
         """How many features a node and an edge have."""
         return self.nodes.shape[1], self.edges.shape[1]
 
-    def graph(self, labels: int) -> FactorGraph:
+    def graph(self, labels: int, factors: FactorKind) -> FactorGraph:
         if self.pairs is None:
-            return shared_grid(*self.shape, labels)
-        return FactorGraph(np.full(len(self.nodes), labels), self.pairs)
+            return shared_grid(*self.shape, labels, factors)
+        return FactorGraph(np.full(len(self.nodes), labels), self.pairs, factors)
 
-    def theta(self, weights: Weights) -> Floats:
-        labels = weights.n_labels
-        theta = np.empty(len(self.nodes) * labels + len(self.edges) * labels**2)
-        node_block, edge_block = self._blocks(theta, labels)
-        affine(self.nodes, weights.node, node_block)
-        affine(self.edges, weights.edge.reshape(-1, labels**2), edge_block)
+    def theta(self, graph: FactorGraph, weights: Weights) -> Floats:
+        theta = np.empty(graph.size)
+        edge_weights = weights.edge.reshape(len(weights.edge), -1)
+        affine(self.nodes, weights.node, graph.variables_view(theta))
+        affine(self._block_features(graph), edge_weights, _block_rows(graph, theta))
         return theta
 
-    def pull_back(self, theta_gradient: Floats, labels: int) -> Floats:
+    def pull_back(self, graph: FactorGraph, theta_gradient: Floats) -> Floats:
         """dL/dweights, flat, from dL/dθ."""
-        node_block, edge_block = self._blocks(theta_gradient, labels)
-        node = affine_transpose(self.nodes, node_block)
-        edge = affine_transpose(self.edges, edge_block)
+        node = affine_transpose(self.nodes, graph.variables_view(theta_gradient))
+        edge = affine_transpose(self._block_features(graph), _block_rows(graph, theta_gradient))
         return np.append(node, edge)
 
-    def _blocks(self, vector: Floats, labels: int) -> tuple[Floats, Floats]:
-        """Views of a vector in the flat layout, with a row for each node and for each edge."""
-        split = len(self.nodes) * labels
-        return vector[:split].reshape(-1, labels), vector[split:].reshape(-1, labels**2)
+    def _block_features(self, graph: FactorGraph) -> Floats:
+        """The features of each table or band. The one shared table has only the constant."""
+        return np.empty((1, 0)) if isinstance(graph.factors, Shared) else self.edges
+
+
+def _block_rows(graph: FactorGraph, vector: Floats) -> Floats:
+    """A view of a vector in the flat layout, with a row for each table or band."""
+    blocks = graph.factors_view(vector)
+    return blocks.reshape(len(blocks), math.prod(blocks.shape[1:]))
 
 
 def _label_shape(nodes: Floats, is_grid: bool) -> tuple[int, ...]:

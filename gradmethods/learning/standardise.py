@@ -39,10 +39,10 @@ class Standardisation:
         edge = self._edges.raw_weights(standard.edge)
         return Weights(node, edge)
 
-    def step_sizes(self, labels: int) -> Floats:
+    def step_sizes(self, weights: Weights) -> Floats:
         """For each entry of the flat weights, the change that moves θ by 1 in root mean square."""
-        node = np.repeat(self._nodes.step_sizes, labels)
-        edge = np.repeat(self._edges.step_sizes, labels**2)
+        node = np.repeat(self._nodes.step_sizes, weights.node[0].size)
+        edge = np.repeat(self._edges.step_sizes, weights.edge[0].size)
         return np.append(node, edge)
 
 

@@ -16,16 +16,23 @@ from gradmethods.learning import losses
 from gradmethods.learning.examples import Weights
 from gradmethods.methods.registry import BUILT_IN
 from gradmethods.methods.sampling import SampleCovariance
+from gradmethods.model.kinds import Banded, Dense, Potts, Shared
 from gradmethods.specs import options_of
 
 FORMAT = "gradmethods-crf"
-VERSION = 1
+VERSION = 2
+"""Version 2 added the parameter `factors`, edge weights by distance, and objects within objects."""
+
+_PARAMETERS_SINCE_VERSION_1 = {"factors": None}
+"""What a file of version 1 means by leaving them out."""
 
 _UNSTORED_PARAMETERS = ("scheduler", "checkpoint", "n_jobs", "verbose")
 """These say how one run goes, and are no part of the model."""
 
 _LOSSES = losses.Likelihood, losses.Quadratic, losses.SmoothedError, losses.Surrogate
-_KINDS: list[Any] = [*INFERENCES.values(), *BUILT_IN.values(), SampleCovariance, *_LOSSES]
+_METHODS = *BUILT_IN.values(), SampleCovariance
+_FACTORS = Dense, Shared, Banded, Potts
+_KINDS: list[Any] = [*INFERENCES.values(), *_METHODS, *_LOSSES, *_FACTORS]
 _KNOWN = {kind.__name__: kind for kind in _KINDS}
 
 
@@ -80,19 +87,22 @@ def load(path: Path) -> SavedModel:
         try:
             archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
             header = json.loads(str(archive["header"]))
-            weights = Weights(archive["node"], archive["edge"])
             is_ours = header["format"] == FORMAT
-            version = header["version"]
+            if is_ours and header["version"] <= VERSION:  # a newer file may hold other arrays
+                return _contents(header, Weights(archive["node"], archive["edge"]))
         except (zipfile.BadZipFile, ValueError, KeyError, TypeError, EOFError):
             is_ours = False
     if not is_ours:
         raise InvalidModelError(f"{path} is not a saved CRF, or it is damaged")
-    if version > VERSION:
-        raise InvalidModelError(
-            f"{path} has format version {version}: upgrade gradmethods to read it"
-        )
+    raise InvalidModelError(
+        f"{path} has format version {header['version']}: upgrade gradmethods to read it"
+    )
+
+
+def _contents(header: Mapping[str, Any], weights: Weights) -> SavedModel:
+    parameters = _PARAMETERS_SINCE_VERSION_1 | header["parameters"]
     result = FitResult(weights, header["loss_curve"], header["loss"], header["converged"])
-    return SavedModel(header["parameters"], result, header["fingerprint"])
+    return SavedModel(parameters, result, header["fingerprint"])
 
 
 def encode(value: Any) -> Any:
@@ -117,4 +127,9 @@ def _decode(name: str, value: Any) -> Any:
             f"this model was fitted with a custom {name}, {value['custom']}, and code is not "
             f"stored: pass it to load as {name}=..."
         )
-    return _KNOWN[value["class"]](**value["options"])
+    if value["class"] not in _KNOWN:
+        raise InvalidModelError(
+            f"this model's {name} is a {value['class']}: upgrade gradmethods to read it"
+        )
+    options = {key: _decode(name, option) for key, option in value["options"].items()}
+    return _KNOWN[value["class"]](**options)

@@ -8,15 +8,22 @@ from gradmethods.backend.features import affine, affine_transpose
 from gradmethods.learning.examples import Features, Weights
 
 
-def test_theta_and_its_pull_back_are_adjoint():
+@pytest.mark.parametrize(
+    ("factors", "edge_shape"),
+    [(gm.Dense(), (2, 3, 3)), (gm.Shared(), (1, 3, 3)), (gm.Banded(2), (2, 2))],
+    ids=repr,
+)
+def test_theta_and_its_pull_back_are_adjoint(factors, edge_shape):
     rng = np.random.default_rng(0)
+    depth = edge_shape[0] - 1
     pixels = rng.normal(size=(3, 4, 2))
-    horizontal = rng.normal(size=(3, 3))
-    vertical = rng.normal(size=(2, 4))
-    example = Features(gm.Example.grid(pixels, horizontal, vertical))
-    weights = Weights(rng.normal(size=(3, 3)), rng.normal(size=(2, 3, 3)))
-    g = rng.normal(size=example.graph(3).size)
-    assert example.theta(weights) @ g == pytest.approx(weights.flat() @ example.pull_back(g, 3))
+    edge_features = rng.normal(size=(17, depth))
+    example = Features(gm.Example(pixels, edge_features=edge_features))
+    weights = Weights(rng.normal(size=(3, 3)), rng.normal(size=edge_shape))
+    graph = example.graph(3, factors)
+    g = rng.normal(size=graph.size)
+    pulled_back = example.pull_back(graph, g)
+    assert example.theta(graph, weights) @ g == pytest.approx(weights.flat() @ pulled_back)
 
 
 @pytest.mark.parametrize("rows", [0, 3, 128, 301])
