@@ -1,6 +1,7 @@
 """The suite that every gradient method must pass. `gradmethods check` runs it on yours.
 
 Each check is a small model whose true gradient comes from enumeration or from dense linear algebra.
+For `Shared` and `Banded` factors, that is the gradient of `model.dense()`, summed by statistic.
 """
 
 import enum
@@ -15,12 +16,13 @@ from gradmethods.arrays import Floats
 from gradmethods.errors import NotApplicableError
 from gradmethods.inference.base import DEFAULT_TOLERANCE, Inference
 from gradmethods.inference.infer import infer
-from gradmethods.inference.reweighted import Bethe, TreeReweighted
+from gradmethods.inference.reweighted import Bethe, Counting, TreeReweighted
 from gradmethods.methods.accuracy import SLACK
 from gradmethods.methods.base import GradientMethod
-from gradmethods.model.generators import random_factor_graph, random_grid, random_model
-from gradmethods.model.graph import FactorGraph
+from gradmethods.model.generators import random_grid
+from gradmethods.model.kinds import Banded
 from gradmethods.model.model import Model
+from gradmethods.study import conformance_models as models
 from gradmethods.study.oracles import dense_jacobian, enumerate_model
 from gradmethods.study.reference import relative_error
 
@@ -157,34 +159,16 @@ class _Check:
     def _truth(self) -> Floats:
         if self.loss in ("zero", "constant"):
             return np.zeros(len(self._g))
+        dense = self._model.dense()
         if self.is_tree:
-            _, _, jacobian = enumerate_model(self._model)
+            _, _, jacobian = enumerate_model(dense)
         else:
-            jacobian = dense_jacobian(infer(self._model, self.inference, _TRUTH_TOLERANCE))
-        return jacobian @ self._g
+            jacobian = dense_jacobian(infer(dense, self.inference, _TRUTH_TOLERANCE))
+        graph = self._model.graph
+        return graph.contract(jacobian @ graph.expand(self._g))
 
 
-def _tree() -> Model:
-    graph = FactorGraph([2, 3, 4, 2, 3, 2, 3], [(0, 1), (2, 1), (1, 3, 4), (4, 5)])
-    return random_model(graph, strength=2.0, seed=1)
-
-
-def _hard_zeros() -> Model:
-    """Every kind of impossible entry, on a graph without leaves."""
-    graph = FactorGraph([2, 3, 3, 3], [(0, 1), (1, 2), (2, 3), (3, 0), (1, 3)])
-    theta = random_model(graph, seed=2).theta.copy()
-    graph.factor_view(theta, 0)[0] = -np.inf  # an empty row
-    graph.factor_view(theta, 1)[~np.eye(3, dtype=bool)] = -np.inf  # an equality constraint
-    graph.factor_view(theta, 4)[[0, 1], [1, 0]] = -np.inf  # scattered zeros
-    graph.variable_view(theta, 3)[2] = -np.inf  # an impossible state
-    return Model(graph, theta)
-
-
-def _factor_graph(seed: int) -> Model:
-    return random_model(random_factor_graph(7, 8, seed=seed), seed=seed)
-
-
-def _all_checks() -> Iterator[_Check]:
+def _dense_checks() -> Iterator[_Check]:
     small_grid = functools.partial(random_grid, size=4, states=3)
     for entropy, inference in (("Bethe", Bethe()), ("ρ = 0.49", TreeReweighted(0.49))):
         for size, states, strength in ((3, 2, 0.5), (4, 3, 1.0), (6, 3, 2.0), (4, 5, 3.0)):
@@ -196,12 +180,35 @@ def _all_checks() -> Iterator[_Check]:
     for entropy, inference in (("Bethe", Bethe()), ("derived ρ", TreeReweighted())):
         for seed in range(3):
             name = f"random factor graph {seed}, {entropy}"
-            yield _Check(name, functools.partial(_factor_graph, seed), inference)
-        yield _Check(f"hard zeros, {entropy}", _hard_zeros, inference)
-    yield _Check("tree with leaves and an isolated variable", _tree, Bethe(), is_tree=True)
+            yield _Check(name, functools.partial(models.factor_graph, seed), inference)
+        yield _Check(f"hard zeros, {entropy}", models.hard_zeros, inference)
+    yield _Check("tree with leaves and an isolated variable", models.tree, Bethe(), is_tree=True)
     yield _Check("grid corners at ρ = 0.5", small_grid, TreeReweighted(0.5))
     yield _Check("g = 0", small_grid, Bethe(), loss="zero")
     yield _Check("constant g", small_grid, Bethe(), loss="constant")
 
 
-_CHECKS = tuple(_all_checks())
+def _kind_checks() -> Iterator[_Check]:
+    trw = TreeReweighted(0.49)
+    hardships = {
+        "hard zeros, masks and evidence": models.ruled_out,
+        f"terms of {models.CANCELLING:g}": models.cancelling,
+        f"terms of {models.UNDERFLOWING:g}": models.underflowing,
+    }
+    for name, kind in models.KINDS.items():
+        yield _Check(f"{name}, Bethe", functools.partial(models.grid_of, kind), Bethe())
+        for hardship, make_model in hardships.items():
+            title = f"{name} with {hardship}, ρ = 0.49"
+            yield _Check(title, functools.partial(make_model, kind), trw)
+    yield _Check("band over mixed cardinalities, derived ρ", models.mixed_band, TreeReweighted())
+
+
+def _counting_checks() -> Iterator[_Check]:
+    """In neither does c_i + Σ c_α come to 1, as it does under Bethe and TRW."""
+    concave = Counting(factors=1.0, variables=0.5)
+    yield _Check("hard zeros, c_α = 1 and c_i = 0.5", models.hard_zeros, concave)
+    band = functools.partial(models.grid_of, Banded(2))
+    yield _Check("Banded(2), c_α = 0.7 and c_i = −0.6", band, Counting(0.7, -0.6))
+
+
+_CHECKS = (*_dense_checks(), *_kind_checks(), *_counting_checks())
