@@ -79,7 +79,8 @@ def _add_sweep_options(parser: argparse.ArgumentParser) -> None:
         "--methods",
         metavar="METHOD",
         help="the gradient methods: names that 'gradmethods methods' lists, or path.py:Class for "
-        f"one of your own (default: {', '.join(Config.methods)})",
+        f"one of your own (default: {', '.join(Config.methods)}, and unrolled too where an "
+        "inference is truncated)",
     )
     add_list(
         "--entropies",
@@ -203,7 +204,7 @@ def _config_from(options: argparse.Namespace) -> Config:
     flags = {field.name: getattr(options, field.name) for field in dataclasses.fields(Config)}
     flags["models"] = options.models or None  # argparse gives [] where there are none
     given = {name: value for name, value in flags.items() if value is not None}
-    return make_config(preset | from_file | given)
+    return make_config(from_file | given, preset)
 
 
 def _check_model_files(config: Config) -> None:

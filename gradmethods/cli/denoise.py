@@ -10,6 +10,9 @@ import numpy as np
 
 from gradmethods.arrays import Floats, require_count, require_tolerance
 from gradmethods.cli.terminal import AddParser, ListOption, note, print_table
+from gradmethods.inference.base import Inference
+from gradmethods.inference.offers import is_asymmetric, is_sampler
+from gradmethods.inference.registry import make_inference
 from gradmethods.learning.losses import LOSSES
 from gradmethods.methods.registry import make_method
 from gradmethods.report.text import duration
@@ -19,6 +22,9 @@ if TYPE_CHECKING:
     from gradmethods.study.denoising import Images
 
 _PAPER_LOSSES = ("surrogate", "clique", "univariate", "smooth")
+
+_PAPER_INFERENCE = "trw[rho=0.5]"
+"""Each edge of a grid lies in one of two forests: the rows or the columns."""
 
 # Without folders, each set has a few small images, so that a first try is quick.
 _GENERATED_COUNT = 8
@@ -61,7 +67,14 @@ def register(add_parser: AddParser) -> None:
         action=ListOption,
         metavar="LOSS",
         help=f"the losses to train with, separated by commas or spaces, from {', '.join(LOSSES)} "
-        f"(default: {', '.join(_PAPER_LOSSES)})",
+        f"(default: {', '.join(_PAPER_LOSSES)}, but no surrogate under truncated inference)",
+    )
+    parser.add_argument(
+        "--inference",
+        default=_PAPER_INFERENCE,
+        metavar="INFERENCE",
+        help="the inference to train and predict with, written as for 'gradmethods compare' "
+        "(default: %(default)s)",
     )
     parser.add_argument(
         "--methods",
@@ -110,7 +123,8 @@ def denoise(options: argparse.Namespace) -> int:
     from gradmethods.study.denoising import fit_models, result_row
     from gradmethods.study.store import require_unused
 
-    losses = _checked_losses(options.losses or _PAPER_LOSSES)
+    inference = _checked_inference(options.inference)
+    losses = _checked_losses(options.losses, inference)
     methods = options.methods or ["auto"]
     _check(options, methods)
     require_unused(options.out)
@@ -127,7 +141,7 @@ def denoise(options: argparse.Namespace) -> int:
         "noisy": test.noisy[:_PICTURED_IMAGES],
     }
     for method in methods:
-        for fit in fit_models(train, losses, method, options.tol):
+        for fit in fit_models(train, losses, inference, method, options.tol):
             row = result_row(fit, train, test, losses)
             rows.append(row)
             outcome = f"{duration(fit.seconds)}, test error {row['test_error']:.4f}"
@@ -143,10 +157,22 @@ def denoise(options: argparse.Namespace) -> int:
     return 0
 
 
-def _checked_losses(names: Sequence[str]) -> list[str]:
+def _checked_inference(spec: str) -> Inference:
+    inference = make_inference(spec)
+    if is_sampler(inference):
+        raise ValueError("a sampler is too noisy to fit with here: choose another --inference")
+    return inference
+
+
+def _checked_losses(names: Sequence[str] | None, inference: Inference) -> list[str]:
     """In lower case, and without repeats."""
     known = {name: name for name in LOSSES}
-    return list(dict.fromkeys(look_up("loss", name, known) for name in names))
+    losses = list(dict.fromkeys(look_up("loss", name, known) for name in names or _PAPER_LOSSES))
+    if "surrogate" in losses and is_asymmetric(inference):
+        if names:
+            raise ValueError("the surrogate loss needs converged inference: choose other --losses")
+        losses.remove("surrogate")
+    return losses
 
 
 def _check(options: argparse.Namespace, methods: list[str]) -> None:
@@ -182,4 +208,5 @@ def _describe_data(train: "Images", test: "Images", options: argparse.Namespace)
     if options.noise == "uniform":
         noise += f" with n = {options.exponent:g}"
     counts = f"{len(train.true)} training and {len(test.true)} test"
-    return f"{counts} {images}, with {noise} and seed {options.seed}."
+    data = f"{counts} {images}, with {noise} and seed {options.seed}."
+    return f"{data} The inference is {options.inference}."

@@ -13,7 +13,7 @@ from gradmethods.learning.storage import FitResult
 from gradmethods.model.kinds import Banded
 
 _DEFINING_PARAMETERS = ("loss", "inference", "ridge", "n_labels")
-"""With the data and any band, these define the objective. The others may change before a fit resumes."""
+"""With the data and any band, these define the objective. The others may change in between."""
 
 
 class Checkpoint:

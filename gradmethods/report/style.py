@@ -29,10 +29,11 @@ _BUILT_IN = {
     "symmlq": ("#D55E00", "D"),
     "cholesky[system=full]": ("#56B4E9", "v"),
     "symmlq[system=full]": ("#CC79A7", "P"),
+    "unrolled": ("#332288", "*"),
     "auto": ("#000000", "X"),
 }
-_SPARE_COLOURS = ("#332288", "#999933", "#882255", "#44AA99", "#AA4499", "#117733", "#CC6677")
-_SPARE_MARKERS = ("*", "h", "<", ">", "p", "d")
+_SPARE_COLOURS = ("#999933", "#882255", "#44AA99", "#AA4499", "#117733", "#CC6677")
+_SPARE_MARKERS = ("h", "<", ">", "p", "d")
 GREY = "#777777"
 
 _PANEL_WIDTH = 3.9

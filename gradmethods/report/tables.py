@@ -45,7 +45,7 @@ def time_table(results: Results) -> Table:
     tolerance = "" if "tol" in labels else f" at tol = {frame.tol.iloc[0]:g}"
     caption = (
         f"The gradient alone{tolerance}, from a solution, with nothing reused. Inference ran to "
-        "1e-9. Medians over seeds; the fastest is bold."
+        "1e-9, unless it is truncated. Medians over seeds; the fastest is bold."
     )
     header = [*leading_columns, *results.methods]
     return Table("Time", caption, header, rows, labels=len(labels), bold=frozenset(bold))

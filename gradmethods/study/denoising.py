@@ -9,8 +9,8 @@ import numpy as np
 from gradmethods.arrays import Floats, Integers
 from gradmethods.backend.runtime.threads import thread_map
 from gradmethods.errors import ImpossibleLabelError
-from gradmethods.inference.base import Solution
-from gradmethods.inference.reweighted import TreeReweighted
+from gradmethods.inference.base import Inference, Solution
+from gradmethods.inference.offers import is_asymmetric
 from gradmethods.learning.crf import CRF
 from gradmethods.learning.losses import LOSSES, Surrogate, true_entries
 from gradmethods.methods.registry import make_method
@@ -21,9 +21,6 @@ _LABELS = 2
 
 _THRESHOLD = 0.5
 """Halfway between a black pixel and a white one."""
-
-_RHO = 0.5
-"""Each edge of a grid lies in one of two forests: the rows or the columns."""
 
 _RIDGE = 1e-6
 """Weak, since eight weights cannot overfit thousands of pixels."""
@@ -58,24 +55,26 @@ class Fit:
     seconds: float
 
 
-def fit_order(losses: Sequence[str]) -> list[str]:
+def fit_order(losses: Sequence[str], inference: Inference) -> list[str]:
     """The losses asked for, each after the fits that it starts from."""
     order: list[str] = []
     for loss in losses:
-        start = _starting_loss(loss)
+        start = _starting_loss(loss, inference)
         if start is not None:
-            order += fit_order([start])
+            order += fit_order([start], inference)
         order.append(loss)
     return list(dict.fromkeys(order))
 
 
-def fit_models(train: Images, losses: Sequence[str], method: str, tol: float) -> Iterator[Fit]:
+def fit_models(
+    train: Images, losses: Sequence[str], inference: Inference, method: str, tol: float
+) -> Iterator[Fit]:
     """A fit for each loss asked for. Those that only start another fit are made, but left out."""
     fitted: dict[str, CRF] = {}
-    for loss in fit_order(losses):
+    for loss in fit_order(losses, inference):
         crf = CRF(
             loss,
-            inference=TreeReweighted(_RHO),
+            inference=inference,
             method=make_method(method, tol),
             n_labels=_LABELS,
             ridge=_RIDGE,
@@ -83,7 +82,7 @@ def fit_models(train: Images, losses: Sequence[str], method: str, tol: float) ->
             inference_tol=tol,
             warm_start=True,
         )
-        start = _starting_loss(loss)
+        start = _starting_loss(loss, inference)
         if start is not None:
             crf.weights_ = fitted[start].weights_
             crf.classes_ = np.arange(_LABELS)
@@ -110,15 +109,16 @@ def result_row(fit: Fit, train: Images, test: Images, losses: Sequence[str]) -> 
     return row
 
 
-def _starting_loss(loss: str) -> str | None:
+def _starting_loss(loss: str, inference: Inference) -> str | None:
     """The loss whose fit gives this one its first weights.
 
     The surrogate loss is convex, so it needs none. A smooth loss is flat far from a good fit, so it
-    starts from the likelihood of the same marginals.
+    starts from the likelihood of the same marginals. Truncated sweeps have no surrogate loss.
     """
     if loss == "surrogate":
         return None
-    return {"smooth": "univariate", "clique-smooth": "clique"}.get(loss, "surrogate")
+    first = None if is_asymmetric(inference) else "surrogate"
+    return {"smooth": "univariate", "clique-smooth": "clique"}.get(loss, first)
 
 
 def _evaluate(crf: CRF, images: Images, losses: Sequence[str]) -> Row:

@@ -112,7 +112,7 @@ class CaseBenchmark:
         if not np.isfinite(values).all():
             return failure(Status.INACCURATE, "the gradient is not finite")
         if reference is None:
-            return failure(Status.UNVERIFIED, "no two independent methods gave a reference")
+            return failure(Status.UNVERIFIED, "no two independent computations gave a reference")
 
         problem = self._problem
         error = relative_error(values, reference.values, problem.solution, problem.g, tol)

@@ -13,7 +13,7 @@ from gradmethods.arrays import (
     require_non_negative,
     require_tolerance,
 )
-from gradmethods.inference.gibbs import Gibbs
+from gradmethods.inference.offers import is_asymmetric, is_sampler
 from gradmethods.inference.registry import make_inference
 from gradmethods.methods.registry import make_method, source_file
 from gradmethods.model.kinds import Dense
@@ -45,11 +45,14 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def make_config(options: Mapping[str, Any]) -> Config:
-    """Checks all that can be checked before a run. A single value stands for a list of one."""
+def make_config(options: Mapping[str, Any], preset: Mapping[str, Any] | None = None) -> Config:
+    """Checks all that can be checked before a run. A single value stands for a list of one.
+
+    The user's `options` override the `preset`.
+    """
     fields = {field.name: field for field in dataclasses.fields(Config)}
     values = {}
-    for key, value in options.items():
+    for key, value in {**(preset or {}), **options}.items():
         field = look_up("option", key.replace("-", "_"), fields)
         check = _CHECKS[field.name]
         if not isinstance(field.default, tuple):
@@ -60,6 +63,8 @@ def make_config(options: Mapping[str, Any]) -> Config:
             raise ValueError(f"{key} must not be empty")
         values[field.name] = tuple(dict.fromkeys(check(field.name, item) for item in items))
     config = Config(**values)
+    if "methods" not in map(str.lower, options):
+        config = _with_a_method_for_each_entropy(config)
     _check_together(config)
     return config
 
@@ -87,6 +92,13 @@ def _is_path(key: str, value: str) -> bool:
     if key == "methods":
         return source_file(value) is not None
     return key == "models"
+
+
+def _with_a_method_for_each_entropy(config: Config) -> Config:
+    """All the usual contenders decline an inference whose Jacobian is not symmetric."""
+    if not any(is_asymmetric(make_inference(spec)) for spec in config.entropies):
+        return config
+    return dataclasses.replace(config, methods=tuple(dict.fromkeys([*config.methods, "unrolled"])))
 
 
 def _check_together(config: Config) -> None:
@@ -158,7 +170,7 @@ def _method(name: str, value: Any) -> str:
 
 def _entropy(name: str, value: Any) -> str:
     spec = _text(name, value)
-    if isinstance(make_inference(spec), Gibbs):
+    if is_sampler(make_inference(spec)):
         raise ValueError("a sampler has no fixed point to compare methods at: see --extras bias")
     return spec
 

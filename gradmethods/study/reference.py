@@ -1,4 +1,4 @@
-"""A gradient that two independent methods agree on."""
+"""A gradient that two independent computations agree on."""
 
 import contextlib
 import math
@@ -8,9 +8,9 @@ from gradmethods.arrays import Floats
 from gradmethods.backend.vectors import combine, norm
 from gradmethods.errors import ConvergenceError, GradMethodsError
 from gradmethods.inference.base import Solution
-from gradmethods.inference.exact import Exact
 from gradmethods.methods.accuracy import SLACK, Accuracy
 from gradmethods.methods.registry import make_method
+from gradmethods.study.directional import error_estimates
 
 _TIGHTENING = 1000
 """A reference is asked for this much more accuracy than the methods that it checks."""
@@ -29,16 +29,11 @@ _METHODS = {
     "cholesky": "linear system",
     "perturbation[sides=4]": "differences",
 }
-# Only perturbation applies to exact inference, so there two of its stencils check each other.
-_METHODS_FOR_EXACT = {
-    "perturbation[sides=4]": "four-sided differences",
-    "perturbation[sides=2]": "two-sided differences",
-}
 
 
 @dataclass(frozen=True)
 class Reference:
-    """A gradient, the two methods that agree on it, and their relative distance from each other."""
+    """A gradient, the two computations that agree on it, and how far apart they are."""
 
     values: Floats
     methods: str
@@ -49,29 +44,61 @@ def relative_error(
     values: Floats, truth: Floats, solution: Solution, g: Floats, tol: float
 ) -> float:
     """The 2-norm error over ‖truth‖, or over the rounding floor where the truth is all but zero."""
-    accuracy = Accuracy.of(tol, solution, norm(solution.marginals * g))
-    return accuracy.relative(norm(combine(1, values, -1, truth)), norm(truth))
+    return _accuracy(solution, g, tol).relative(norm(combine(1, values, -1, truth)), norm(truth))
 
 
 def find_reference(solution: Solution, g: Floats, tol: float) -> Reference | None:
-    """The closest pair of independent gradients, or None if no such pair could be computed."""
-    principles = _METHODS_FOR_EXACT if isinstance(solution.inference, Exact) else _METHODS
-    close_enough = max(tol / _ENOUGH_AGREEMENT, SLACK * _TIGHTEST)
+    """A gradient with an independent confirmation, or None if there is no such pair."""
+    if solution.has_symmetric_jacobian is False:
+        return _confirmed_by_differences("unrolled", solution, g, tol)
+    if not (solution.has_adjoint or solution.has_hessian):
+        return _confirmed_by_differences("perturbation[sides=4]", solution, g, tol)
+    return _closest_pair(solution, g, tol)
+
+
+def _accuracy(solution: Solution, g: Floats, tol: float) -> Accuracy:
+    return Accuracy.of(tol, solution, norm(solution.marginals * g))
+
+
+def _is_close_enough(disagreement: float, tol: float) -> bool:
+    return disagreement <= max(tol / _ENOUGH_AGREEMENT, SLACK * _TIGHTEST)
+
+
+def _confirmed_by_differences(
+    spec: str, solution: Solution, g: Floats, tol: float
+) -> Reference | None:
+    """For a solution to which no method of another principle applies."""
+    values = _tightest_gradient(spec, solution, g, tol)
+    if values is None:
+        return None
+    accuracy = _accuracy(solution, g, tol)
+    disagreements = []
+    with contextlib.suppress(GradMethodsError):
+        for error in error_estimates(solution, g, values):
+            disagreements.append(accuracy.relative(error, norm(values)))
+            if _is_close_enough(disagreements[-1], tol):
+                break
+    if not disagreements:
+        return None
+    return Reference(values, f"{spec} and directional differences", min(disagreements))
+
+
+def _closest_pair(solution: Solution, g: Floats, tol: float) -> Reference | None:
     gradients: dict[str, Floats] = {}
     best = None
     least_disagreement = math.inf
-    for spec in principles:
+    for spec in _METHODS:
         values = _tightest_gradient(spec, solution, g, tol)
         if values is None:
             continue
         for earlier, earlier_values in gradients.items():
-            if principles[earlier] == principles[spec]:
+            if _METHODS[earlier] == _METHODS[spec]:
                 continue
             disagreement = relative_error(values, earlier_values, solution, g, tol)
             if disagreement < least_disagreement:
                 least_disagreement = disagreement
                 best = Reference(earlier_values, f"{earlier} and {spec}", disagreement)
-        if least_disagreement <= close_enough:
+        if _is_close_enough(least_disagreement, tol):
             break
         gradients[spec] = values
     return best

@@ -12,7 +12,7 @@ class Status(enum.StrEnum):
     INACCURATE = "inaccurate"
     """It returned a gradient that is more than ten times its tolerance away from the reference."""
     UNVERIFIED = "unverified"
-    """It returned a gradient, but no two independent methods agreed on a reference."""
+    """It returned a gradient, but no reference is confirmed well enough to check it."""
     DECLINED = "declined"
     UNCONVERGED = "unconverged"
     TIMEOUT = "timeout"
