@@ -194,9 +194,9 @@ def _weights(solution: Solution, entries: Integers) -> Floats:
     weights = np.ones(len(entries))
     if solution.counting is not None:
         is_in_table = entries >= graph.node_size
-        weights[~is_in_table] = solution.counting.state_totals[entries[~is_in_table]]
         by_block = _smallest_by_block(graph, solution.counting.factors)
         weights[is_in_table] = by_block[_blocks_of(graph, entries[is_in_table])]
+        weights[~is_in_table] = solution.counting.state_totals[entries[~is_in_table]]
     return weights
 
 
