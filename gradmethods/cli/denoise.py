@@ -166,13 +166,10 @@ def _checked_inference(spec: str) -> Inference:
 
 def _checked_losses(names: Sequence[str] | None, inference: Inference) -> list[str]:
     """In lower case, and without repeats."""
+    if not names and is_asymmetric(inference):  # with few sweeps, the surrogate has no minimum
+        return [name for name in _PAPER_LOSSES if name != "surrogate"]
     known = {name: name for name in LOSSES}
-    losses = list(dict.fromkeys(look_up("loss", name, known) for name in names or _PAPER_LOSSES))
-    if "surrogate" in losses and is_asymmetric(inference):
-        if names:
-            raise ValueError("the surrogate loss needs converged inference: choose other --losses")
-        losses.remove("surrogate")
-    return losses
+    return list(dict.fromkeys(look_up("loss", name, known) for name in names or _PAPER_LOSSES))
 
 
 def _check(options: argparse.Namespace, methods: list[str]) -> None:

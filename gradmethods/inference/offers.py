@@ -6,7 +6,8 @@ from gradmethods.inference.base import Inference
 def is_asymmetric(inference: Inference) -> bool:
     """Whether it declares that dμ/dθ is not symmetric, as that of truncated sweeps is not.
 
-    Its marginals are then the gradient of no log Z, and the paper's four methods decline them.
+    Its marginals are then not the gradient of its log Z, and the paper's four methods
+    decline them.
     """
     return getattr(inference, "has_symmetric_jacobian", None) is False
 

@@ -26,7 +26,6 @@ from gradmethods.backend.runtime.threads import thread_count, thread_map, thread
 from gradmethods.extras import dask_client
 from gradmethods.inference.base import Inference, Solution
 from gradmethods.inference.infer import infer
-from gradmethods.inference.offers import is_asymmetric
 from gradmethods.inference.reweighted import TreeReweighted
 from gradmethods.learning import factor_choice, storage
 from gradmethods.learning.checkpoint import Checkpoint
@@ -46,6 +45,11 @@ from gradmethods.model.model import Model
 from gradmethods.specs import look_up
 
 _Result = TypeVar("_Result")
+
+_NEGATIVE_SURROGATE = (
+    "Its surrogate loss is negative, so inference underestimates log Z, and the loss may have no "
+    "minimum: use a loss on the marginals, or TreeReweighted with more sweeps"
+)
 
 
 class CRF(BaseEstimator):  # type: ignore[misc]
@@ -185,6 +189,8 @@ class CRF(BaseEstimator):  # type: ignore[misc]
         self._set_result(FitResult(weights, loss_curve, outcome.loss, outcome.converged))
         if not outcome.converged:
             message = f"the fit did not converge: {outcome.reason}"
+            if isinstance(loss, Surrogate) and outcome.loss < 0:
+                message += f". {_NEGATIVE_SURROGATE}"
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return self
 
@@ -346,11 +352,6 @@ class CRF(BaseEstimator):  # type: ignore[misc]
         require_choice("optimizer", self.optimizer, ("lbfgs", "em"))
         if self.optimizer == "em" and not isinstance(loss, Surrogate):
             raise ValueError("optimizer='em' fits the surrogate loss only")
-        if isinstance(loss, Surrogate) and is_asymmetric(self._inference()):
-            raise ValueError(
-                f"the surrogate loss needs marginals that are the gradient of log Z, and those of "
-                f"{self.inference!r} are not: use a loss on the marginals, or converged inference"
-            )
         require_non_negative("ridge", self.ridge)
         require_count("max_iter", self.max_iter)
         if self.n_labels is not None:

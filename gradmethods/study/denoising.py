@@ -113,7 +113,8 @@ def _starting_loss(loss: str, inference: Inference) -> str | None:
     """The loss whose fit gives this one its first weights.
 
     The surrogate loss is convex, so it needs none. A smooth loss is flat far from a good fit, so it
-    starts from the likelihood of the same marginals. Truncated sweeps have no surrogate loss.
+    starts from the likelihood of the same marginals. After truncated sweeps the surrogate loss is
+    not convex, and may have no minimum, so no fit starts from it.
     """
     if loss == "surrogate":
         return None
