@@ -83,6 +83,22 @@ def test_a_model_file_gives_a_table_a_csv_and_a_page(tmp_path, capsys):
     assert "net.uai" in (out / "index.html").read_text()
 
 
+def test_a_truncated_inference_and_counting_numbers_give_checked_rows(tmp_path):
+    truncated = "truncated[inference=trw,rho=0.5,sweeps=2]"
+    counting = "counting[factors=1,variables=0.5]"
+    sweep = ["--sizes", "3", "--strengths", "1", "--states", "2"]
+    assert (
+        main(["compare", *sweep, "--inference", truncated, counting, "--out", str(tmp_path)]) == 0
+    )
+
+    table = pd.read_csv(tmp_path / "results.csv").set_index(["inference", "method"])
+    assert table.status[truncated].to_dict() == dict.fromkeys(CONTENDERS, "declined") | {
+        "unrolled": "ok"
+    }
+    assert table.status[counting].to_dict() == dict.fromkeys([*CONTENDERS, "unrolled"], "ok")
+    assert "unrolled" in (tmp_path / "index.html").read_text()
+
+
 @pytest.mark.usefixtures("without_report")
 def test_every_kind_of_failure_is_a_row_and_the_sweep_goes_on(tmp_path):
     expected = {
@@ -185,6 +201,7 @@ def test_a_cluster_without_workers_ends_the_sweep_with_an_error(tmp_path, monkey
         (["--methods", "perturbation[sides=3]"], "sides must be one of"),
         (["--methods", "nowhere.py:Mine"], "cannot load"),
         (["--entropies", "trw[rho=2]"], "rho must be"),
+        (["--entropies", "gibbs"], "a sampler has no fixed point"),
         (["--sizes", "0"], "sizes must be"),
         (["--sizes", "100000"], "over the limit"),
         (["--sizes", "big"], "whole numbers"),

@@ -26,3 +26,23 @@ def test_the_command_writes_its_table_figure_and_models(tmp_path, capsys):
 
     assert main(command) == 2
     assert "would overwrite" in capsys.readouterr().err
+
+
+def test_truncated_inference_is_fitted_without_the_surrogate(tmp_path, monkeypatch):
+    monkeypatch.setattr("gradmethods.cli.denoise._GENERATED_SHAPE", (12, 16))
+    monkeypatch.setattr("gradmethods.cli.denoise._PAPER_LOSSES", ("surrogate", "univariate"))
+    options = [
+        "--inference",
+        "truncated[inference=trw,rho=0.5,sweeps=2]",
+        "--images",
+        "2",
+        "--exponent",
+        "2",
+    ]
+    assert main(["denoise", *options, "--out", str(tmp_path)]) == 0
+
+    (fit,) = pd.read_csv(tmp_path / "results.csv").itertuples()
+    assert fit.converged
+    assert fit.test_error < fit.threshold_error
+    saved = gm.CRF.load(tmp_path / "models/univariate.npz")
+    assert saved.inference == gm.Truncated(gm.TreeReweighted(0.5), 2)

@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -142,3 +143,14 @@ def test_an_error_on_a_worker_reaches_the_caller():
 
     with start(1) as cluster, pytest.raises(FileNotFoundError, match="the loss's own file"):
         crf(cluster, loss=broken).fit(X, Y)
+
+
+def test_shards_are_balanced_by_their_edges_although_those_share_a_table():
+    """The first example has as many edges as the other three together, and θ does not show it."""
+    pairs = np.transpose(np.triu_indices(30, 1))
+    graphs = [
+        gm.FactorGraph([2] * 30, pairs[:count], gm.Shared()) for count in (300, 100, 100, 100)
+    ]
+    terms = [SimpleNamespace(index=0, objective=SimpleNamespace(graph=graph)) for graph in graphs]
+    shards = on_cluster._split(terms, 2)
+    assert [len(shard.map(lambda *_: None, None, 1)) for shard in shards] == [1, 3]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import gradmethods as gm
 from gradmethods.learning.images import add_noise, generate_images, read_images
 from gradmethods.study.denoising import fit_order
 
@@ -23,7 +24,9 @@ def test_noise_has_the_stated_moments(noise, means, deviation):
 
 
 def test_each_fit_comes_after_the_one_that_starts_it():
-    assert fit_order(["smooth", "clique"]) == ["surrogate", "univariate", "smooth", "clique"]
+    losses = ["smooth", "clique"]
+    assert fit_order(losses, gm.Bethe()) == ["surrogate", "univariate", "smooth", "clique"]
+    assert fit_order(losses, gm.Truncated(gm.Bethe(), 2)) == ["univariate", "smooth", "clique"]
 
 
 def test_images_as_people_save_them(tmp_path):

@@ -37,6 +37,14 @@ def test_the_paper_preset_is_the_papers_sweep():
     assert cases == {(*cell, entropy) for cell in cells for entropy in entropies}
 
 
+def test_unrolled_joins_in_under_truncated_inference_unless_methods_are_named():
+    truncated = {"entropies": ["bethe", "truncated[inference=trw,rho=0.5,sweeps=2]"]}
+    assert make_config({}).methods == Config.methods
+    assert make_config(truncated).methods == (*Config.methods, "unrolled")
+    assert "unrolled" in make_config(truncated, PRESETS["accuracy"]).methods
+    assert make_config(truncated | {"methods": "auto"}).methods == ("auto",)
+
+
 def test_a_method_with_its_own_tolerance_runs_once():
     methods = ["backbp", "symmlq[tol=0.1]"]
     one_case = {"sizes": 4, "strengths": 1, "entropies": "bethe"}

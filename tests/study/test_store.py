@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from helpers import DATA, ROOT
+from helpers import DATA
 
 import gradmethods as gm
 from gradmethods.study.config import Config
@@ -46,9 +46,12 @@ def test_the_frozen_study_of_format_1_opens_and_a_newer_one_does_not(tmp_path):
         read_rows(tmp_path)
 
 
-def test_the_frozen_studys_options_still_give_its_header_and_its_attempts(monkeypatch):
-    """Both are needed to resume it. The example method that it ran has been edited since."""
-    monkeypatch.chdir(ROOT)
+def test_the_frozen_studys_options_still_give_its_header_and_its_attempts(tmp_path, monkeypatch):
+    """Both are needed to resume it. Another method stands in for the file that it ran."""
+    method = tmp_path / "examples" / "truncated_method.py"
+    method.parent.mkdir()
+    method.write_text("from gradmethods import BackBP as Truncated\n")
+    monkeypatch.chdir(tmp_path)
     stored = read_header(FROZEN)["config"]
     del stored["file contents"]
     config = make_config({name: value for name, value in stored.items() if value is not None})
