@@ -86,8 +86,9 @@ def _add_sweep_options(parser: argparse.ArgumentParser) -> None:
         "--entropies",
         "--inference",
         metavar="ENTROPY",
-        help="the kinds of inference: bethe, trw, meanfield or exact (default: bethe, and trw for "
-        "files or trw[rho=0.49] for generated models)",
+        help="the kinds of inference: bethe, trw, meanfield, exact, "
+        "'counting[factors=1,variables=0.5]', or 'truncated[inference=trw,rho=0.5,sweeps=10]' "
+        "(default: bethe, and trw for files or trw[rho=0.49] for generated models)",
     )
     add_list(
         "--families",

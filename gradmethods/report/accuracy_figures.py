@@ -13,6 +13,7 @@ from gradmethods.report.style import (
     TALL_PANEL_HEIGHT,
     Plot,
     Styles,
+    panel_title,
     panels,
     set_only_xticks,
     short,
@@ -63,7 +64,8 @@ def _draw_work_precision(axes: Axes, rows: pd.DataFrame, styles: Styles) -> None
         axes.plot(medians.error, medians.seconds, **styles.line(method))
         small_points = styles.line(method, markersize=3.5)
         axes.plot(own.error, own.seconds, linestyle="", alpha=0.3, **small_points)
-    title = f"{short(chosen.instance)}\n{short(chosen.inference)}, {short(chosen.loss)} loss"
+    setting = panel_title(chosen.inference, f"{chosen.loss} loss")
+    title = f"{short(chosen.instance)}\n{setting}"
     axes.set(xscale="log", xlabel="relative error achieved")
     axes.set(yscale="log", ylabel="seconds", title=title)
     axes.invert_xaxis()

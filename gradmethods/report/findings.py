@@ -8,7 +8,7 @@ import pandas as pd
 
 from gradmethods.report.results import Results, failed, succeeded
 from gradmethods.report.text import counted, duration, significant
-from gradmethods.study.rows import ENVIRONMENT, KEY
+from gradmethods.study.rows import ENVIRONMENT, KEY, Status
 
 _BASELINE = "perturbation"
 """The paper's own method, which the others are set against."""
@@ -32,6 +32,9 @@ def _summary(results: Results) -> str:
     worst = (results.ok.error / results.ok.tol).max()
     if math.isfinite(worst):
         summary += f" Their largest error is {significant(worst)} times the tolerance asked for."
+    declined = (results.frame.status == Status.DECLINED).sum()
+    if declined:
+        summary += f" In {declined} of the others, the method does not apply."
     return summary
 
 

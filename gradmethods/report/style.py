@@ -41,6 +41,7 @@ _PANEL_HEIGHT = 2.9
 TALL_PANEL_HEIGHT = 3.1
 _MIN_FIGURE_WIDTH = 5.4
 _FIGURE_MARGIN = 0.2
+_TITLE_CHARACTERS = 44  # about as many as fit above a panel
 
 # A legend gets as many columns as fit, by an estimate of an entry's width in characters.
 _LEGEND_CHARACTERS_PER_INCH = 13
@@ -121,11 +122,17 @@ def panels(
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 
-def short(name: str, length: int = 44) -> str:
+def short(name: str, length: int = _TITLE_CHARACTERS) -> str:
     """A name that fits a legend or a title. The end of a path says more than its start."""
     if len(name) > length:
         name = "…" + name[-(length - 1) :]
     return for_matplotlib(name)
+
+
+def panel_title(name: str, detail: str) -> str:
+    """Both on one line if they fit a panel, and otherwise on two."""
+    separator = ", " if len(name) + len(detail) <= _TITLE_CHARACTERS else "\n"
+    return f"{short(name)}{separator}{short(detail)}"
 
 
 def tick_labels(values: Iterable[float]) -> list[str]:

@@ -14,6 +14,7 @@ from gradmethods.report.style import (
     Plot,
     Styles,
     median_line,
+    panel_title,
     panels,
     set_only_xticks,
     short,
@@ -124,7 +125,8 @@ def winner_figure(results: Results, styles: Styles) -> Plot | None:
     styles.add_legend(figure)
     caption = (
         "The fastest method that succeeded on every seed, and its lead over the next. Small "
-        "markers after ✗ are the methods that failed on any seed. Empty cells were not run."
+        "markers after ✗ are the methods that failed or declined on any seed. Empty cells were not "
+        "run."
     )
     return Plot("winners", "Winners and failures", caption, figure)
 
@@ -181,7 +183,7 @@ def _sweep_title(setting: str, rows: pd.DataFrame, axis: str) -> str:
     if rows.empty:
         return short(setting)
     held = OTHER_AXIS[axis]
-    return f"{short(setting)}, {held} {rows[held].iloc[0]:g}"
+    return panel_title(setting, f"{held} {rows[held].iloc[0]:g}")
 
 
 def _list_exponents(axes: Axes, rows: pd.DataFrame, styles: Styles) -> None:

@@ -12,7 +12,8 @@ from gradmethods.errors import ImpossibleLabelError
 from gradmethods.inference.base import Inference, Solution
 from gradmethods.inference.offers import is_asymmetric
 from gradmethods.learning.crf import CRF
-from gradmethods.learning.losses import LOSSES, Surrogate, true_entries
+from gradmethods.learning.losses import LOSSES, Surrogate
+from gradmethods.learning.outcomes import true_entries
 from gradmethods.methods.registry import make_method
 from gradmethods.study.rows import Row
 from gradmethods.study.timing import seconds_less_compilation

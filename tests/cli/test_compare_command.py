@@ -96,7 +96,7 @@ def test_a_truncated_inference_and_counting_numbers_give_checked_rows(tmp_path):
         "unrolled": "ok"
     }
     assert table.status[counting].to_dict() == dict.fromkeys([*CONTENDERS, "unrolled"], "ok")
-    assert "unrolled" in (tmp_path / "index.html").read_text()
+    assert "In 6 of the others, the method does not apply" in (tmp_path / "index.html").read_text()
 
 
 @pytest.mark.usefixtures("without_report")
