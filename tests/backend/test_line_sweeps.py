@@ -11,10 +11,19 @@ from gradmethods.backend.truncated import lines_run
 from gradmethods.backend.truncated.lines import sweep_grid
 from gradmethods.backend.truncated.lines_run import LineSweeps, safe_spread
 
-pytest.importorskip("torch")
-from plain_line_sweeps import output_and_gradients
+torch = pytest.importorskip("torch")
+from plain_line_sweeps import output_and_gradients  # noqa: E402
 
 TOLERANCES = {np.float32: 2e-5, np.float64: 1e-12}
+
+
+@pytest.fixture(autouse=True)
+def one_torch_thread():
+    """On tensors this small, its threads would only wait for each other."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 def random_image(kind="band", shape=(5, 9, 11), dtype=np.float32, seed=0, radius=3):

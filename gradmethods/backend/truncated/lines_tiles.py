@@ -17,7 +17,7 @@ from gradmethods.arrays import Reals
 from gradmethods.backend.runtime import buffers, simd
 from gradmethods.backend.runtime.jit import inline, kernel
 from gradmethods.backend.runtime.methods import with_compiled_methods
-from gradmethods.backend.runtime.rows import fill_like, set_row
+from gradmethods.backend.runtime.rows import fill_like
 from gradmethods.backend.runtime.simd import SINGLE, Width, load, store
 from gradmethods.backend.runtime.team import MAX_PARTS
 from gradmethods.backend.runtime.threads import run_spans, spans
@@ -130,68 +130,67 @@ def _move(function: Any, array: Reals, strips: Reals, scale: float, is_written: 
     # Kernels do not check indices, so the first entry gives them the whole array.
     origin = as_strided(array, (min(array.size, 1),), (array.itemsize,), writeable=is_written)
     parts = spans(strips.shape[1], strips.size)
-    layouts = array.shape, strides, strips.shape[:3], simd.width(strips.shape[3])
-    run_spans(function, parts, origin, strips.reshape(-1), scale, *layouts)
+    sizes = _Sizes(*array.shape, *strides, *strips.shape[:3])
+    run_spans(
+        function, parts, origin, strips.reshape(-1), scale, sizes, simd.width(strips.shape[3])
+    )
 
 
-_Triple = tuple[int, int, int]
+@with_compiled_methods
+class _Sizes(NamedTuple):
+    """The shape and the strides of an array, and the shape of its strips."""
+
+    positions: int
+    entries: int
+    lines: int
+    position_stride: int
+    entry_stride: int
+    line_stride: int
+    strips: int
+    strip_positions: int
+    strip_entries: int
+
+    def places(self, strip: int, position: int, entry: int, side: int) -> tuple[int, int, int]:
+        """Where a row starts in the array and in the strips, and how many lanes the array has."""
+        first_line = strip * side
+        at = position * self.position_stride + entry * self.entry_stride
+        row = (strip * self.strip_positions + position) * self.strip_entries + entry
+        is_inside = position < self.positions and entry < self.entries
+        count = min(side, self.lines - first_line) if is_inside else 0
+        return at + first_line * self.line_stride, row * side, count
 
 
 @kernel
 def _pack(
-    start: int,
-    stop: int,
-    array: Reals,
-    strips: Reals,
-    scale: float,
-    shape: _Triple,
-    strides: _Triple,
-    room: _Triple,
-    lanes: Width,
+    start: int, stop: int, array: Reals, strips: Reals, scale: float, sizes: _Sizes, lanes: Width
 ) -> None:
-    side = len(lanes)
     for position in range(start, stop):
-        for strip in range(room[0]):
-            lines = min(side, shape[2] - strip * side)
-            for entry in range(room[2]):
-                row = (strip * room[1] + position) * room[2] + entry
-                at = position * strides[0] + entry * strides[1] + strip * side * strides[2]
-                is_inside = position < shape[0] and entry < shape[1]
-                if is_inside and lines == side and strides[2] == 1:
-                    set_row(strips, row, load(array, at, lanes) * scale, lanes)
+        for strip in range(sizes.strips):
+            for entry in range(sizes.strip_entries):
+                source, target, count = sizes.places(strip, position, entry, len(lanes))
+                if count == len(lanes) and sizes.line_stride == 1:
+                    store(strips, target, load(array, source, lanes) * scale)
                     continue
-                set_row(strips, row, fill_like(strips, 0.0, lanes), lanes)
-                for lane in range(lines if is_inside else 0):
-                    store(strips, row * side + lane, load(array, at, SINGLE) * scale)
-                    at += strides[2]
+                store(strips, target, fill_like(strips, 0.0, lanes))
+                for lane in range(count):
+                    value = load(array, source + lane * sizes.line_stride, SINGLE)
+                    store(strips, target + lane, value * scale)
 
 
 @kernel
 def _unpack(
-    start: int,
-    stop: int,
-    array: Reals,
-    strips: Reals,
-    scale: float,
-    shape: _Triple,
-    strides: _Triple,
-    room: _Triple,
-    lanes: Width,
+    start: int, stop: int, array: Reals, strips: Reals, scale: float, sizes: _Sizes, lanes: Width
 ) -> None:
-    side = len(lanes)
-    for position in range(start, min(stop, shape[0])):
-        for entry in range(shape[1]):
-            for strip in range(room[0]):
-                lines = min(side, shape[2] - strip * side)
-                source = ((strip * room[1] + position) * room[2] + entry) * side
-                at = position * strides[0] + entry * strides[1] + strip * side * strides[2]
-                if lines == side and strides[2] == 1:
-                    store(array, at, load(strips, source, lanes) * scale)
+    for position in range(start, stop):
+        for strip in range(sizes.strips):
+            for entry in range(sizes.entries):
+                target, source, count = sizes.places(strip, position, entry, len(lanes))
+                if count == len(lanes) and sizes.line_stride == 1:
+                    store(array, target, load(strips, source, lanes) * scale)
                     continue
-                for lane in range(lines):
-                    store(
-                        array, at + lane * strides[2], load(strips, source + lane, SINGLE) * scale
-                    )
+                for lane in range(count):
+                    value = load(strips, source + lane, SINGLE)
+                    store(array, target + lane * sizes.line_stride, value * scale)
 
 
 @inline
