@@ -7,6 +7,7 @@ import numpy as np
 
 from gradmethods.arrays import require_count
 from gradmethods.backend.truncated.edges import Problem
+from gradmethods.backend.truncated.lines_tape import line_tape
 from gradmethods.backend.truncated.mean_field import CoordinateAscent
 from gradmethods.backend.truncated.passing import MessagePassing
 from gradmethods.backend.truncated.read_out import MessageReadOut, ProductReadOut
@@ -84,8 +85,10 @@ def sweep_with_tape(
     """That many sweeps of `inference`, as a solution that names `owner` as its inference."""
     level, offset = levelled(model)
     updates = recurrence(inference, level)
-    tape = Tape(updates, sweeps)
-    reader = ProductReadOut if isinstance(updates, CoordinateAscent) else MessageReadOut
+    passes_messages = isinstance(updates, MessagePassing)
+    on_lines = line_tape(level.graph, updates.problem, sweeps) if passes_messages else None
+    tape = on_lines or Tape(updates, sweeps)
+    reader = MessageReadOut if passes_messages else ProductReadOut
     read_out = reader(updates.problem, tape.state)
     return TruncatedSolution(model, owner, sweeps, tape, read_out, offset)
 

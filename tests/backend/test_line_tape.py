@@ -7,6 +7,7 @@ import gradmethods as gm
 from gradmethods.backend.layout import node_entries
 from gradmethods.backend.truncated.lines_tape import line_tape
 from gradmethods.backend.truncated.tape import Tape
+from gradmethods.inference import truncated
 from gradmethods.inference.truncated import recurrence
 
 HEIGHT, WIDTH, STATES = 8, 9, 4
@@ -66,3 +67,15 @@ def test_messages_and_their_reverse_agree_with_sweeps_in_logs(kind, inference):
 def test_it_declines_tables_and_counting_numbers_that_vary(kind, inference):
     model = random_model(kind)
     assert line_tape(model.graph, recurrence(inference, model).problem, 3) is None
+
+
+def test_truncated_sweeps_a_grid_by_lines_to_the_same_result(monkeypatch):
+    model = random_model(gm.Banded(3))
+    g = np.random.default_rng(1).normal(size=model.graph.size)
+    with monkeypatch.context() as patch:
+        patch.delattr(truncated, "Tape")
+        by_lines = gm.infer(model, gm.Truncated(HALF, 3))
+    monkeypatch.setattr(truncated, "line_tape", lambda *_: None)
+    in_logs = gm.infer(model, gm.Truncated(HALF, 3))
+    np.testing.assert_allclose(by_lines.marginals, in_logs.marginals, atol=1e-13)
+    np.testing.assert_allclose(by_lines.pull_back(g), in_logs.pull_back(g), atol=1e-12)
