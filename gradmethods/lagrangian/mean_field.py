@@ -69,9 +69,10 @@ class MeanFieldSystem:
         variables = Blocks.of_variables(graph)
         nodes = self._marginals[: graph.node_size]
         forces = seeds[: graph.node_size]
+        terms = np.abs(forces)
         if len(seeds) > graph.node_size:
-            from_tables = sum_onto_variables(graph, marginalise(graph, seeds), self._unit_weights)
-            forces = forces + from_tables
+            forces = forces + self._onto_variables(seeds)
+            terms += self._onto_variables(np.abs(seeds))  # at even odds a table's seeds cancel
         h = project(self._basis, variables, forces)
         x = np.zeros(len(h))
         residual = h
@@ -80,7 +81,10 @@ class MeanFieldSystem:
             residual = h - self._matrix @ x
             values = self._gradient(evaluate(self._basis, variables, x))
             node_residual = nodes * evaluate(self._basis, variables, residual)
-            yield Estimate(values, norm(values), norm(node_residual), norm(forces))
+            yield Estimate(values, norm(values), norm(node_residual), norm(terms))
+
+    def _onto_variables(self, tables: Floats) -> Floats:
+        return sum_onto_variables(self._graph, marginalise(self._graph, tables), self._unit_weights)
 
     def _gradient(self, u: Floats) -> Floats:
         graph = self._graph

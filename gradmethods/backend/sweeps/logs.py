@@ -32,6 +32,7 @@ from gradmethods.backend.tables import row_count, slot_rows
 
 _LOG_NEGLIGIBLE = math.log(NEGLIGIBLE)
 _LARGE_MOVE = 1e3  # it costs the running sum of a belief three digits
+_RUNAWAY_MOVE = 1e200  # beyond any sum of log-potentials: the sweeps diverge, and will overflow
 
 
 class LogSweeps:
@@ -79,10 +80,12 @@ class LogSweeps:
         if self._has_lost_digits:
             self._sum_beliefs()
         arguments = self._factors, self._messages, self._beliefs, damping, self._floor
-        results = plan(self._graph).gathered_passes.sweep.run(
-            _sweep, *arguments, self._inverse_totals
-        )
-        self._has_lost_digits = any(move > _LARGE_MOVE for _, move in results)
+        order = plan(self._graph).gathered_passes.sweep
+        results = order.run(_sweep, *arguments, self._inverse_totals)
+        largest_move = max((move for _, move in results), default=0.0)
+        if largest_move > _RUNAWAY_MOVE:
+            return math.inf
+        self._has_lost_digits = largest_move > _LARGE_MOVE
         return max((change for change, _ in results), default=0.0)
 
     def single_copy(self) -> MessageUpdate | None:
@@ -172,7 +175,7 @@ def _sweep(
                 largest_change = simd.maximum(largest_change, change)
 
                 move = simd.maximum(rise * (1 - damping), floor - message)
-                largest_move = simd.maximum(largest_move, simd.absolute(move))
+                largest_move = simd.maximum(simd.absolute(move), largest_move)  # passes over NaN
                 message += move
                 set_row(own_messages, row, message, lanes)
                 belief_move = rho * move
