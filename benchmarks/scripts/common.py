@@ -5,14 +5,12 @@ import time
 import numpy as np
 
 import gradmethods as gm
+from gradmethods.methods.accuracy import inference_tolerance
 from gradmethods.study.environment import environment
 
 _STEPS = (7, 5, 3, 2, 1.5, 1)
-TOLERANCES = tuple(float(f"{step}e-{power}") for power in range(4, 8) for step in _STEPS)
+TOLERANCES = tuple(float(f"{step}e-{power}") for power in range(3, 8) for step in _STEPS)
 """Tried in turn, for the loosest that reaches a target error."""
-
-INFERENCE_SLACK = 3
-"""A method takes a solution as it is if that is within this multiple of its own tolerance."""
 
 ROUNDS = 5
 """How often each contender takes its turn. More rounds are likelier to find a quiet moment."""
@@ -30,7 +28,7 @@ def node_loss(graph, seed=1):
 
 def theta_to_gradient(graph, theta, g, method):
     """The whole job. Only what depends on the graph alone carries over between calls."""
-    solution = gm.infer(gm.Model(graph, theta), gm.Bethe(), INFERENCE_SLACK * method.tol)
+    solution = gm.infer(gm.Model(graph, theta), gm.Bethe(), inference_tolerance(graph, method.tol))
     return method.gradient(solution, g).values
 
 

@@ -24,7 +24,6 @@ from gradmethods.backend.schedule import FACTOR, MAX_BATCH, Schedule, in_batches
 
 _LANES = simd.width(MAX_BATCH)
 _MOST_PADDING = 7  # entries, after a variable's last state
-_MOST_UNROLLED_STATES = 8  # without dense tables, loops over more run as fast as they are
 
 
 class Packing:
@@ -47,7 +46,7 @@ class Packing:
 
         self._batches: PackedBatches
         self._kind: Callable[[Reals], Tables]
-        if edge_states and not (structure and len(edge_states) > _MOST_UNROLLED_STATES):
+        if edge_states:
             room = simd.width(len(edge_states) + padded_count(len(edge_states)))
             scratch = simd.width(scratch_rows(layout, structure)) if structure else SINGLE
             places = places._replace(slot_room=room, scratch_room=scratch, states=edge_states)

@@ -11,7 +11,11 @@ import numpy as np
 
 from gradmethods.arrays import Reals, frozen
 from gradmethods.backend.batches.edges import EdgeBatches
-from gradmethods.backend.batches.gathered import GatheredBatches, gathered_batches
+from gradmethods.backend.batches.gathered import (
+    GatheredBatches,
+    gathered_batches,
+    with_constant_sizes,
+)
 from gradmethods.backend.batches.protocol import Pass
 from gradmethods.backend.kinds.dense import DenseTables
 from gradmethods.backend.kinds.protocol import Tables
@@ -25,6 +29,7 @@ from gradmethods.backend.schedule import FACTOR, MAX_BATCH, in_batches, schedule
 from gradmethods.memo import memoised
 
 _MAX_STATE_LANES = 64  # wider vectors take long to compile, and no longer fit in the registers
+_MOST_UNROLLED_STATES = 8  # without dense tables, loops over more run as fast as they are
 _MAX_GATHERED_TABLE = 4096  # a batch of larger tables would not stay in cache
 _MAX_THIN_BATCHES = 10_000  # batches of one or two factors; more would waste megabytes on indices
 _MIN_PACKED_FACTORS = 200  # fewer do not repay the copying
@@ -66,7 +71,21 @@ class Plan:
             self.passes = self._edge_passes(self.state_lanes)
         else:
             self.tables = DenseTables
-            self.passes = self.gathered_passes
+            self.passes = self._passes_over(self.batches)
+
+    @functools.cached_property
+    def batches(self) -> GatheredBatches:
+        """The gathered batches, unrolled where edges without tables have few states."""
+        if self._structure and self._unrolled_states:
+            return with_constant_sizes(self.gathered_batches, self._unrolled_states)
+        return self.gathered_batches
+
+    @property
+    def _unrolled_states(self) -> Width | None:
+        states = self._edge_states
+        if self._structure and states and len(states) > _MOST_UNROLLED_STATES:
+            return None
+        return states
 
     def _edge_passes(self, lanes: Width) -> Passes:
         scheduled = EdgeBatches(self._schedule.steps, self._node_size, lanes)
@@ -102,8 +121,10 @@ class Plan:
 
     @functools.cached_property
     def gathered_passes(self) -> Passes:
+        return self._passes_over(self.gathered_batches)
+
+    def _passes_over(self, batches: GatheredBatches) -> Passes:
         order = self._schedule
-        batches = self.gathered_batches
         return Passes(
             sweep=Pass(batches, in_batches(order.phases, batches.first_step)),
             scatter=Pass(batches, in_batches(order.covering_phases, batches.first_step)),
@@ -133,7 +154,7 @@ class Plan:
         packed_entries = MAX_BATCH * sizes[order.steps[first_step[:-1], FACTOR]].sum()
         if packed_entries > _MAX_PACKED_GROWTH * sizes.sum():
             return None
-        return Packing(layout, self._structure, order, first_step, self._edge_states)
+        return Packing(layout, self._structure, order, first_step, self._unrolled_states)
 
 
 @memoised

@@ -24,7 +24,7 @@ def expected_statistics(
 ) -> Floats:
     """Σ μ(a, b) over each statistic's entries, each weighted by terms₁(a) + terms₂(b) if given."""
     structure = structure_of(graph)
-    batches = plan(graph).gathered_batches
+    batches = plan(graph).batches
     count = plan(graph).covering_batches
     size = graph.size - graph.node_size
 

@@ -46,6 +46,7 @@ def block_uses(graph: FlatGraph) -> Integers:
     return frozen(np.bincount(graph.structure.block, minlength=len(graph.block_start) - 1))
 
 
+@memoised
 def contraction_norm(graph: FlatGraph) -> float:
     """A bound on ‖A‖: the root of the most entries that one statistic has."""
     if not graph.structure:

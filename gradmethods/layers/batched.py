@@ -17,7 +17,7 @@ from gradmethods.inference.infer import infer
 from gradmethods.inference.reweighted import Bethe
 from gradmethods.layers.evaluation import Array, Evaluation, of_log_partition, of_marginals
 from gradmethods.layers.logs.log_marginals import LogMarginals
-from gradmethods.methods.accuracy import ACCEPTED
+from gradmethods.methods.accuracy import inference_tolerance
 from gradmethods.methods.auto import Auto
 from gradmethods.methods.base import GradientMethod
 from gradmethods.model.graph import FactorGraph
@@ -26,8 +26,6 @@ from gradmethods.model.model import Model
 SECOND_DERIVATIVE = (
     "gradmethods has no second derivatives: its backward pass cannot itself be differentiated"
 )
-
-_LOOSEST_TOLERANCE = 0.5  # a multiple of a method's tolerance could reach 1, which `infer` refuses
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +56,7 @@ class Layer:
         inference = Bethe() if inference is None else inference
         method = method or Auto()
         if tol is None:
-            tol = min(ACCEPTED * method.tol, _LOOSEST_TOLERANCE)
+            tol = inference_tolerance(graph, method.tol)
         return cls(graph, outputs, inference, method, tol, log)
 
     def output_shape(self, theta_shape: Sequence[int]) -> tuple[int, ...]:

@@ -13,6 +13,7 @@ from gradmethods.inference.infer import infer
 from gradmethods.learning.losses import MISSING, Loss, Surrogate, checked_labels
 from gradmethods.learning.outcomes import true_entries
 from gradmethods.memo import forget
+from gradmethods.methods.accuracy import inference_tolerance
 from gradmethods.methods.auto import Auto
 from gradmethods.methods.base import GradientMethod
 from gradmethods.model.graph import FactorGraph
@@ -47,6 +48,8 @@ class Objective:
         self._inference = inference
         self._method = method or Auto()
         self._tol = tol
+        if not isinstance(loss, Surrogate):
+            self._tol = min(tol, inference_tolerance(graph, self._method.tol))
         self._warm: dict[_Role, Solution] = {}
         self._posterior: tuple[Floats, float] | None = None
         """The result of `_clamped` at the latest E-step, if there has been one."""

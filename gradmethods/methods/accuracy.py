@@ -4,9 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
+from gradmethods.backend.structure import contraction_norm
 from gradmethods.errors import ConvergenceError
 from gradmethods.inference.base import Solution
 from gradmethods.model.conditioning import LARGE, felt_magnitude
+from gradmethods.model.graph import FactorGraph
 
 SLACK = 10.0
 """A gradient's relative error is at most `SLACK * tol`, or the call raises."""
@@ -17,8 +19,19 @@ ACCEPTED = 3.0
 ROUNDING_FLOOR = 1e-11
 """A gradient that is all but zero may instead be off by this much of ‖μ·g‖, times the size of θ."""
 
+LOOSEST_TOLERANCE = 0.5
+"""A multiple of a tolerance could reach 1, which inference refuses."""
+
 _AIM_BELOW_FLOOR = 1000  # iterations aim this far under the floor, which is as far as float64 goes
 _SMALLEST_NORM = 1e-300  # keeps a ratio finite
+
+
+def inference_tolerance(graph: FactorGraph, tol: float) -> float:
+    """The loosest solution that a method with that `tol` usually takes as it is.
+
+    The errors of all the entries that make up a statistic can add up in it.
+    """
+    return min(ACCEPTED * tol / contraction_norm(graph), LOOSEST_TOLERANCE)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from gradmethods.backend.structure import contraction_norm
 from gradmethods.backend.vectors import norm
 from gradmethods.errors import ConvergenceError, NotApplicableError
 from gradmethods.inference.base import Solution
-from gradmethods.methods.accuracy import ACCEPTED, SLACK, Accuracy
+from gradmethods.methods.accuracy import ACCEPTED, LOOSEST_TOLERANCE, SLACK, Accuracy
 from gradmethods.methods.loss_gradient import checked
 from gradmethods.methods.tightening import (
     SOFTENING,
@@ -26,7 +26,6 @@ from gradmethods.methods.tightening import (
 from gradmethods.model.conditioning import levelled
 
 _PUSH = 1e3  # times the solution's error: a move that stands out from it, and is still linear
-_LOOSEST_TOLERANCE = 0.5  # inference takes only tolerances below 1
 
 
 @dataclass(frozen=True)
@@ -208,6 +207,7 @@ class GradientMethod(abc.ABC):
         if solution.error > ACCEPTED * self.tol:
             solution = tighten(solution, self.tol)
         magnification = max(softness(solution), magnification_of_rare_entries(solution, g))
+        magnification = max(magnification, contraction_norm(solution.model.graph))
         if solution.error * magnification > ACCEPTED * self.tol:
             solution = tighten_if_possible(solution, self.tol / magnification)
         return solution
@@ -236,7 +236,7 @@ class GradientMethod(abc.ABC):
         model, _ = levelled(solution.model)
         theta = model.theta.copy()
         theta[nodes] += _PUSH * solution.error / solution.susceptibility * field
-        pushed = solution.resolve(theta, min(SLACK * solution.error, _LOOSEST_TOLERANCE))
+        pushed = solution.resolve(theta, min(SLACK * solution.error, LOOSEST_TOLERANCE))
 
         moved = np.abs(pushed.marginals - solution.marginals).max()
         change = norm(self._compute_any_kind(pushed, g).values - gradient.values)

@@ -67,45 +67,80 @@ class GatheredBatches(NamedTuple):
     def over_states(self, total: Vector) -> Vector:
         return total
 
+    def gather(
+        self, array: Reals, starts: Indices, first: int, count: int, rows: Reals, row: int
+    ) -> None:
+        gather_rows(array, starts, first, count, rows, row, self.lanes)
+
+    def scatter(
+        self, array: Reals, starts: Indices, first: int, count: int, rows: Reals, row: int
+    ) -> None:
+        _scatter_rows(array, starts, first, count, rows, row, self.lanes)
+
     def load_nodes(self, batch: int, nodes: Reals, work: Reals) -> None:
         shape = self.shape(batch)
         source = view(nodes, 0, len(nodes))
         for position in range(len(shape) - 1):
             row, states = slot_rows(shape, position)
             first = (self.first_slot[batch] + position) * len(self.lanes)
-            gather_rows(source, self.node_places, first, states, work, row, self.lanes)
+            self.gather(source, self.node_places, first, states, work, row)
 
     def store_nodes(self, batch: int, nodes: Reals, work: Reals) -> None:
         shape = self.shape(batch)
         for position in range(len(shape) - 1):
             row, states = slot_rows(shape, position)
             first = (self.first_slot[batch] + position) * len(self.lanes)
-            _scatter_rows(nodes, self.node_places, first, states, work, row, self.lanes)
+            self.scatter(nodes, self.node_places, first, states, work, row)
 
     def slots(self, batch: int, messages: Reals, work: Reals) -> Reals:
         source = view(messages, 0, len(messages))
         rows = row_count(self.shape(batch))
-        gather_rows(source, self.slot_places, batch * len(self.lanes), rows, work, 0, self.lanes)
+        self.gather(source, self.slot_places, batch * len(self.lanes), rows, work, 0)
         return view(work, 0, len(work))
 
     def store_slots(self, batch: int, messages: Reals, slots: Reals) -> None:
         rows = row_count(self.shape(batch))
-        _scatter_rows(
-            messages, self.slot_places, batch * len(self.lanes), rows, slots, 0, self.lanes
-        )
+        self.scatter(messages, self.slot_places, batch * len(self.lanes), rows, slots, 0)
 
     def table(self, batch: int, tables: Reals, work: Reals) -> Reals:
         source = view(tables, 0, len(tables))
         rows = self.table_row[batch + 1] - self.table_row[batch]
-        gather_rows(source, self.table_places, batch * len(self.lanes), rows, work, 0, self.lanes)
+        self.gather(source, self.table_places, batch * len(self.lanes), rows, work, 0)
         return view(work, 0, len(work))
 
     def store_table(self, batch: int, tables: Reals, work: Reals) -> None:
         rows = self.table_row[batch + 1] - self.table_row[batch]
-        _scatter_rows(tables, self.table_places, batch * len(self.lanes), rows, work, 0, self.lanes)
+        self.scatter(tables, self.table_places, batch * len(self.lanes), rows, work, 0)
 
     def prefetch(self, batch: int, tables: Reals, messages: Reals, nodes: Reals) -> None:
         pass  # the lanes' loads do not wait for each other, which hides their latency already
+
+
+@with_compiled_methods
+class GatheredEdges(GatheredBatches):
+    """The same for edges between variables of equal cardinality, whose sizes are constants."""
+
+    __slots__ = ()
+
+    def shape(self, batch: int) -> Shape:
+        return 0, len(self.states), 2 * len(self.states)
+
+    def gather(
+        self, array: Reals, starts: Indices, first: int, count: int, rows: Reals, row: int
+    ) -> None:
+        gather_items(array, starts, first, count, rows, row, self.lanes)
+
+    def scatter(
+        self, array: Reals, starts: Indices, first: int, count: int, rows: Reals, row: int
+    ) -> None:
+        scatter_items(array, starts, first, count, rows, row, self.lanes)
+
+
+def with_constant_sizes(batches: GatheredBatches, states: Width) -> GatheredEdges:
+    """Their rooms are then on the stack."""
+    assert isinstance(batches.scratch_room, int)
+    rooms = {"slot_room": states + states, "scratch_room": simd.width(batches.scratch_room)}
+    return GatheredEdges(**batches._asdict() | rooms | {"states": states})
 
 
 def scratch_rows(layout: Layout, structure: Structure | None) -> int:

@@ -1,4 +1,4 @@
-"""Two requests to the processor that change a kernel's speed: about underflow, and about caches."""
+"""What a kernel's speed depends on in the processor: its shuffles, underflow, and its caches."""
 
 from typing import Any
 
@@ -11,6 +11,12 @@ from gradmethods.backend.runtime.codegen import INT32, address, primitive
 
 _IS_X86 = binding.get_process_triple().startswith("x86_64")
 _FLUSH_TO_ZERO = 0x8040  # the bits of x86's control register for subnormal results and operands
+
+
+def permutes_freely(context: Any) -> bool:
+    """Whether the target shuffles two whole vectors in one instruction, as AVX-512 does."""
+    _, _, features = context.codegen().magic_tuple()
+    return "+avx512f" in features
 
 
 def _control_register(builder: Any, instruction: str, slot: Any) -> None:

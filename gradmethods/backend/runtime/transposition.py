@@ -19,6 +19,7 @@ from gradmethods.backend.runtime.codegen import (
     shuffle,
 )
 from gradmethods.backend.runtime.jit import inline
+from gradmethods.backend.runtime.processor import permutes_freely
 from gradmethods.backend.runtime.simd import PAIR, SINGLE, Width, width
 
 _Array = NDArray[Any]
@@ -66,6 +67,41 @@ def _zip(builder: Any, vectors: list[Any]) -> list[Any]:
     return [shuffle(builder, left, right, pick) for left, right in pairs for pick in picks]
 
 
+def _transposed_groups(builder: Any, rows: list[Any]) -> list[Any]:
+    """Transposes each of the squares that lie side by side in these rows."""
+    group = len(rows)
+    half = group // 2
+    count = rows[0].type.count
+    low = [k - k % group + k % group // 2 + k % 2 * count for k in range(count)]
+    high = [pick + half for pick in low]
+    for _ in range(half.bit_length()):
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [shuffle(builder, *pair, picks) for pair in pairs for picks in (low, high)]
+    return rows
+
+
+def _move_by_groups(
+    builder: Any, items: list[Any], places: list[Any], scalar: Any, is_gather: bool
+) -> None:
+    """Loads and stores take 128 bits of each item to its place, so no shuffle leaves its group."""
+    group = _GROUP_BITS // scalar.bitwidth
+    piece_type = VectorType(scalar, group)
+    row_type = VectorType(scalar, len(items))
+    for skip in range(0, len(places), group):
+        pieces = [builder.gep(item, [INT64(skip)]) for item in items]
+        own_places = places[skip : skip + group]
+        if is_gather:
+            loaded = [codegen.load_vector(builder, piece, piece_type) for piece in pieces]
+            rows = [_regroup(builder, loaded[k::group], len(items))[0] for k in range(group)]
+            for place, row in zip(own_places, _transposed_groups(builder, rows), strict=True):
+                codegen.store_vector(builder, place, row, scalar)
+            continue
+        rows = [codegen.load_vector(builder, place, row_type) for place in own_places]
+        for k, row in enumerate(_transposed_groups(builder, rows)):
+            for piece, value in zip(pieces[k::group], _regroup(builder, [row], group), strict=True):
+                codegen.store_vector(builder, piece, value, scalar)
+
+
 def _block_mover(is_gather: bool) -> Any:
     """Moves `array[starts[first + lane] + skip + k]` to or from row `row + k`, for k in a block."""
 
@@ -87,7 +123,10 @@ def _block_mover(is_gather: bool) -> Any:
             items = lane_addresses(context, builder, signature, values, lanes.count)
             origin = address(context, builder, signature, values, argument=4)
             places = [builder.gep(origin, [INT64(k * lanes.count)]) for k in range(block.count)]
-            if is_gather:
+            is_long = min(block.count, lanes.count) * array.dtype.bitwidth >= _GROUP_BITS
+            if is_long and array.dtype == rows.dtype and not permutes_freely(context):
+                _move_by_groups(builder, items, places, array.dtype, is_gather)
+            elif is_gather:
                 transpose(builder, items, item_type, places, row_type)
             else:
                 transpose(builder, places, row_type, items, item_type)
@@ -151,14 +190,8 @@ def _transposed(builder: Any, rows: list[Any], group: int) -> list[Any]:
             rows[first + distance] = shuffle(builder, *pair, high)
         distance //= 2
 
-    half = group // 2
-    low = [k - k % group + k % group // 2 + k % 2 * count for k in lanes]
-    high = [pick + half for pick in low]
-    firsts = [k for k in lanes if k % group < half]
-    for _ in range(half.bit_length()):
-        pairs = [(rows[first], rows[first + half]) for first in firsts]
-        rows = [shuffle(builder, *pair, picks) for pair in pairs for picks in (low, high)]
-    return rows
+    squares = [rows[first : first + group] for first in range(0, count, group)]
+    return [row for square in squares for row in _transposed_groups(builder, square)]
 
 
 @primitive
