@@ -20,6 +20,7 @@ import gradmethods as gm
 import gradmethods.jax
 import gradmethods.torch
 from gradmethods.report.text import duration, scientific
+from gradmethods.torch import GridCRF
 
 SIZE = 128
 STATES = 5
@@ -126,7 +127,7 @@ def as_image(flat):
 
 
 def against_unrolling():
-    columns = ("tables", "contender", "error", "time", "over GridCRF", "MB on the tape")
+    columns = ("tables", "contender", "error", "time", "PyTorch on one thread", "MB on the tape")
     print_header("A training step against unrolled BP", *columns)
     logits = as_image(MODEL.theta)
     per_edge = [
@@ -151,6 +152,14 @@ def bytes_on_tape(forward, inputs):
     return sum(tensor.nbytes for tensor in saved.values())
 
 
+def on_one_torch_thread(step):
+    """PyTorch's other threads then do not spin on the cores that the layer needs."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    step()
+    torch.set_num_threads(threads)
+
+
 def race(name, inputs, weights):
     def step(forward):
         return torch.autograd.grad((forward(*inputs) * weights).sum(), inputs)
@@ -169,23 +178,34 @@ def race(name, inputs, weights):
     theirs = first_within_target(
         functools.partial(unrolled, iterations=count) for count in itertools.count(MIN_ITERATIONS)
     )
-    ours = first_within_target(
-        gradmethods.torch.GridCRF(STATES, inference=gm.Bethe(), method=gm.BackBP(tol))
-        for tol in TOLERANCES
+    converged = first_within_target(
+        GridCRF(STATES, inference=gm.Bethe(), method=gm.BackBP(tol)) for tol in TOLERANCES
+    )
+    truncated = first_within_target(
+        GridCRF(STATES, inference=gm.Truncated(gm.Bethe(), count)) for count in itertools.count(1)
     )
     iterations = theirs.keywords["iterations"]
-    contenders = {
-        f"GridCRF, tol {ours.method.tol:g}": ours,
+    peers = {
         f"unrolled on probabilities, {iterations} iterations": theirs,
         f"unrolled in logs, {iterations} iterations": functools.partial(theirs, in_logs=True),
     }
+    layers = {
+        f"GridCRF, tol {converged.method.tol:g}": converged,
+        f"GridCRF, {truncated.inference.sweeps} sweeps": truncated,
+    }
+    contenders = peers | layers
     steps = [functools.partial(step, forward) for forward in contenders.values()]
+    steps += [functools.partial(on_one_torch_thread, each) for each in steps[len(peers) :]]
     times = best_times_in_turns(steps)
-    for (label, forward), seconds in zip(contenders.items(), times, strict=True):
+
+    def lead(seconds):
+        return f"{duration(seconds)}, {times[0] / seconds:.1f}×"
+
+    on_one_thread = dict(zip(layers, map(lead, times[len(contenders) :]), strict=True))
+    for (label, forward), seconds in zip(contenders.items(), times, strict=False):
         error = scientific(error_of(forward))
-        slow_down = f"{seconds / times[0]:.1f}"
-        megabytes = f"{bytes_on_tape(forward, inputs) / 1e6:.0f}"
-        print_row(name, label, error, duration(seconds), slow_down, megabytes)
+        megabytes = f"{bytes_on_tape(forward, inputs) / 1e6:.0f}" if label in peers else ""
+        print_row(name, label, error, lead(seconds), on_one_thread.get(label, ""), megabytes)
 
 
 if __name__ == "__main__":

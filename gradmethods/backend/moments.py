@@ -11,7 +11,7 @@ import numpy as np
 from gradmethods.arrays import Floats, Integers, frozen
 from gradmethods.backend.batches.protocol import Batches, Weights
 from gradmethods.backend.kinds.protocol import EdgeMarginals, Tables
-from gradmethods.backend.layout import FlatGraph, Layout
+from gradmethods.backend.layout import FlatGraph, Layout, slot_entries
 from gradmethods.backend.plan import plan
 from gradmethods.backend.runtime import buffers, simd
 from gradmethods.backend.runtime.jit import kernel
@@ -92,6 +92,14 @@ def sum_onto_variables(graph: FlatGraph, slots: Floats, rho: Floats) -> Floats:
 def add_onto_variables(graph: FlatGraph, slots: Floats, rho: Weights, nodes: Floats) -> None:
     """The same, added to `nodes`."""
     plan(graph).passes.scatter.run(_add_onto_variables, frozen(slots), rho, nodes)
+
+
+def spread_onto_slots(graph: FlatGraph, nodes: Floats, slots: Floats, scale: float) -> Floats:
+    """A new message vector: the entries of each slot's variable, plus `scale` times its own."""
+    result = buffers.empty(graph.message_size)
+    parts = spans(len(graph.layout.slot_variable), graph.message_size)
+    run_spans(_spread, parts, graph.layout, frozen(nodes), frozen(slots), scale, result)
+    return result
 
 
 def product_tables(graph: FlatGraph, slots: Floats) -> Floats:
@@ -179,6 +187,17 @@ def _add_onto_variables(
             term = get_row(terms, row, lanes) * weights
             set_row(sums, row, get_row(sums, row, lanes) + term, lanes)
         batches.store_nodes(batch, nodes, sums)
+
+
+@kernel
+def _spread(
+    start: int, stop: int, layout: Layout, nodes: Floats, slots: Floats, scale: float, out: Floats
+) -> None:
+    for slot in range(start, stop):
+        first, node, states = slot_entries(layout, slot)
+        for a in range(np.uint64(states)):  # unsigned indices let LLVM vectorise
+            at = np.uint64(first) + a
+            out[at] = nodes[np.uint64(node) + a] + scale * slots[at]
 
 
 @kernel

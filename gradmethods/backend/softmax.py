@@ -19,8 +19,8 @@ _DIVISION_COST = 4
 _SCALAR_EXP_COST = 16
 
 
-def exponentials(logs: Floats) -> Floats:
-    result = buffers.empty(len(logs))
+def exponentials(logs: Floats, out: Floats | None = None) -> Floats:
+    result = buffers.empty(len(logs)) if out is None else out
     run_spans(_exponentiate, spans(len(logs), _VECTOR_EXP_COST * len(logs)), frozen(logs), result)
     return result
 

@@ -27,9 +27,7 @@ _NUDGE = 3e4  # times the accuracy
 _AGREEMENT = 10  # times the accuracy: two solves' errors, as logs
 _GROWN = 1e-3  # a fine nudge that has become this large has left a saddle
 _GROWN_MESSAGE = _GROWN / 10  # several messages add up to such a move of a belief
-_LEEWAY = (
-    0.1  # of the gap 1 − rate: log-marginals that move by less leave the slowest rate as it is
-)
+_LEEWAY = 0.1  # of the gap 1 − rate: log-marginals that move less leave the slowest rate alone
 _SLOWEST_UNSUSPECTED = 0.9  # the rate of the slowest mode that can hide without raising suspicion
 _MAX_SADDLES = 8  # each round leaves all the saddles that it finds, so more means that it cycles
 
@@ -66,9 +64,8 @@ def nudge_pattern(graph: FactorGraph) -> Floats:
     and not into domains. The other half is random, to reach every other mode.
     """
     states = np.repeat(graph.cardinalities, graph.cardinalities)
-    index = np.arange(graph.node_size) - np.repeat(
-        graph.layout.variable_start[:-1], graph.cardinalities
-    )
+    firsts = np.repeat(graph.layout.variable_start[:-1], graph.cardinalities)
+    index = np.arange(graph.node_size) - firsts
     preference = 0.5 - index / np.maximum(states - 1, 1)
     return frozen(preference + _random_pattern(graph, seed=0))
 
@@ -98,18 +95,19 @@ def confirm(
 
     accuracy = min(max(tol, _FINE_ACCURACY), _LOOSEST_ACCURACY)
     if point.error > accuracy:
-        point = _required(solver.solve(point.logs, accuracy, point.rate))
-    second = _from_nudge(solver, point, accuracy, nudge_pattern(solver.graph))
-    if not _agrees(solver, point, second, accuracy):
-        return _leave_saddles(solver, origin, tol, nudge_pattern(solver.graph))
+        point = _required(solver.solve(point.passing_logs(), accuracy, point.rate))
 
-    # One pattern all but misses a symmetric block's mode about once in a thousand times.
+    # One pattern can all but miss the mode of a symmetric block, so a second one follows there.
+    patterns = [nudge_pattern(solver.graph)]
     if has_symmetric_neighbours(solver.graph, point):
-        pattern = _random_pattern(solver.graph, seed=1)
-        third = _from_nudge(solver, point, accuracy, pattern)
-        if not _agrees(solver, point, third, accuracy):
+        patterns.append(_random_pattern(solver.graph, seed=1))
+    rates = []
+    for pattern in patterns:
+        rate = _rate_of_return(solver, point, accuracy, pattern)
+        if rate is None:
             return _leave_saddles(solver, origin, tol, pattern)
-    return _confirmed(solver, point, _required(second), tol)
+        rates.append(rate)
+    return _confirmed(solver, point, rates[0], tol)
 
 
 def _with_room_for_a_hidden_mode(solver: Solver, point: FixedPoint, tol: float) -> FixedPoint:
@@ -117,12 +115,18 @@ def _with_room_for_a_hidden_mode(solver: Solver, point: FixedPoint, tol: float) 
     worst_error = point.change * _SLOWEST_UNSUSPECTED / (1 - _SLOWEST_UNSUSPECTED)
     if worst_error <= max(tol, _FINE_ACCURACY) or not has_symmetric_neighbours(solver.graph, point):
         return point
-    tighter = _required(solver.solve(point.logs, tol, _SLOWEST_UNSUSPECTED))
+    tighter = _required(solver.solve(point.passing_logs(), tol, _SLOWEST_UNSUSPECTED))
     return dataclasses.replace(tighter, rate=point.rate, susceptibility=point.susceptibility)
 
 
-def _agrees(solver: Solver, point: FixedPoint, other: FixedPoint | None, accuracy: float) -> bool:
-    return other is not None and _belief_distance(solver, point, other) <= _AGREEMENT * accuracy
+def _rate_of_return(
+    solver: Solver, point: FixedPoint, accuracy: float, pattern: Floats
+) -> float | None:
+    """The rate at which a nudge dies out, or None if it does not."""
+    second = _from_nudge(solver, point, accuracy, pattern)
+    if second is None or _belief_distance(solver, point, second) > _AGREEMENT * accuracy:
+        return None
+    return second.rate
 
 
 def _leave_saddles(
@@ -136,7 +140,7 @@ def _leave_saddles(
             raise UnconfirmedError(point)
         distance = _belief_distance(solver, point, second)
         if distance <= _AGREEMENT * _FINE_ACCURACY:
-            return _confirmed(solver, point, second, tol)
+            return _confirmed(solver, point, second.rate, tol)
         if distance < _GROWN:
             raise UnconfirmedError(point)
         # Take only what has grown, or the nudge would stay in a slow mode elsewhere.
@@ -149,7 +153,7 @@ def _from_nudge(
     solver: Solver, point: FixedPoint, accuracy: float, pattern: Floats
 ) -> FixedPoint | None:
     nudge = _NUDGE * accuracy * pattern
-    return solver.solve(solver.nudged(point.logs, nudge), accuracy, None)
+    return solver.solve(solver.nudged(point.passing_logs(), nudge), accuracy, None)
 
 
 def _belief_distance(solver: Solver, first: FixedPoint, second: FixedPoint) -> float:
@@ -163,8 +167,8 @@ def _distance(first: Floats, second: Floats) -> float:
     return math.log(max(ratios.max(initial=1.0), 1 / ratios.min(initial=1.0)))
 
 
-def _confirmed(solver: Solver, point: FixedPoint, second: FixedPoint, tol: float) -> FixedPoint:
-    rate = max(point.rate, second.rate)
+def _confirmed(solver: Solver, point: FixedPoint, nudge_rate: float, tol: float) -> FixedPoint:
+    rate = max(point.rate, nudge_rate)
     return _at_rate(solver, point, tol, rate, _LEEWAY * (1 - rate))
 
 
@@ -175,7 +179,7 @@ def _at_rate(
     rate = max(rate, point.rate)
     error = max(point.error, point.change * rate / (1 - rate))
     if error > tol:
-        point = _required(solver.solve(point.logs, tol, rate))
+        point = _required(solver.solve(point.passing_logs(), tol, rate))
         error = point.error
     return dataclasses.replace(
         point, error=error, rate=rate, susceptibility=1 / (1 - rate), leeway=leeway

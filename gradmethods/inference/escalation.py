@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from gradmethods.arrays import Floats
-from gradmethods.backend.layout import node_entries
+from gradmethods.backend.moments import spread_onto_slots
 from gradmethods.errors import ConvergenceError, NotApplicableError
 from gradmethods.inference.base import shortfall
 from gradmethods.inference.confirmation import NEAR_EXACT, UnconfirmedError, confirm
@@ -232,19 +232,20 @@ class _SweepSolver:
         return FixedPoint.of_sweeps(self.stage, progress, *sweeps.finish())
 
     def nudged(self, logs: Floats, nudge: Floats) -> Floats:
-        return logs + nudge.take(node_entries(self.graph)) / self._total_weights
+        return spread_onto_slots(self.graph, nudge / self._total_weights, logs, 1.0)
 
     def may_hide_slow_mode(self, point: FixedPoint) -> bool:
         return may_hide_slow_mode(self._escalation.model, self._escalation.counting, point)
 
     @functools.cached_property
     def _total_weights(self) -> Floats:
-        """Σ ρ_α / ĉ_i over the factors of each message's variable."""
+        """Σ ρ_α / ĉ_i over the factors of each state's variable."""
         counting = self._escalation.counting
         powers = counting.factor_sums / counting.totals
         if counting.is_general:
             powers = np.maximum(powers, 1.0)  # or the messages could leave their linear range
-        return np.repeat(powers, self.graph.cardinalities).take(node_entries(self.graph))
+        powers = np.where(powers > 0, powers, 1.0)  # a variable without factors has no messages
+        return np.repeat(powers, self.graph.cardinalities)
 
     def _run(
         self, logs: Floats | None, tol: float, rate: float | None, allows_single: bool

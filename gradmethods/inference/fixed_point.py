@@ -101,4 +101,8 @@ class FixedPoint:
 
     @functools.cached_property
     def logs(self) -> Floats:
+        return self.passing_logs()
+
+    def passing_logs(self) -> Floats:
+        """`logs` for a single use, so that the point does not keep another message vector."""
         return frozen(self.state if self.is_in_logs else np.log(self.state))

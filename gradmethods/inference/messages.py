@@ -13,8 +13,7 @@ import numpy as np
 from gradmethods.arrays import EPSILON, Floats
 from gradmethods.backend.batches.protocol import Weights
 from gradmethods.backend.kinds.protocol import EdgeMarginals
-from gradmethods.backend.layout import node_entries
-from gradmethods.backend.moments import sum_onto_variables
+from gradmethods.backend.moments import spread_onto_slots, sum_onto_variables
 from gradmethods.backend.structure import block_uses
 from gradmethods.backend.sweeps.log_edges import evaluate_edges, prepare_edges
 from gradmethods.backend.sweeps.log_factors import sum_log_partitions
@@ -73,7 +72,7 @@ def log_partition(
     if graph.structure:
         _, of_factors = edge_marginals(model, counting.weights, messages, masses)
     else:
-        cavities = beliefs.take(node_entries(graph)) - messages
+        cavities = spread_onto_slots(graph, beliefs, messages, -1.0)
         of_factors = sum_log_partitions(graph, model.theta, counting.factors, cavities, marginals)
     return float(np.sum(counting.state_totals * masses * (sums - beliefs))) + of_factors
 
@@ -84,6 +83,5 @@ def edge_marginals(
     """On `Shared` or `Banded` edges, given the variables' marginals. Also Σ ρ_α log Z_α."""
     graph = model.graph
     beliefs = np.log(masses, np.full(len(masses), -math.inf), where=masses > 0)
-    cavities = beliefs.take(node_entries(graph))
-    cavities -= messages
+    cavities = spread_onto_slots(graph, beliefs, messages, -1.0)
     return evaluate_edges(graph, prepare_edges(graph, model.theta, rho), cavities)

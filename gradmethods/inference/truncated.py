@@ -85,11 +85,13 @@ def sweep_with_tape(
     """That many sweeps of `inference`, as a solution that names `owner` as its inference."""
     level, offset = levelled(model)
     updates = recurrence(inference, level)
-    passes_messages = isinstance(updates, MessagePassing)
-    on_lines = line_tape(level.graph, updates.problem, sweeps) if passes_messages else None
-    tape = on_lines or Tape(updates, sweeps)
-    reader = MessageReadOut if passes_messages else ProductReadOut
-    read_out = reader(updates.problem, tape.state)
+    problem = updates.problem
+    if isinstance(updates, CoordinateAscent):
+        ascent = Tape(updates, sweeps)
+        product = ProductReadOut(problem, ascent.state)
+        return TruncatedSolution(model, owner, sweeps, ascent, product, offset)
+    tape = line_tape(level.graph, problem, sweeps) or Tape(updates, sweeps)
+    read_out = MessageReadOut(level.graph, problem, tape.state)
     return TruncatedSolution(model, owner, sweeps, tape, read_out, offset)
 
 

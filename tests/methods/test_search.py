@@ -2,7 +2,7 @@
 
 import pytest
 import search
-from hostile_models import FIRST_COUNTING_SEED, make_case
+from hostile_models import FIRST_COUNTING_SEED, FIRST_KIND_SEED, make_case
 
 import gradmethods as gm
 
@@ -13,7 +13,14 @@ def assert_answered(findings):
     assert "Auto" not in findings.refusals
 
 
-@pytest.mark.parametrize("seed", [*range(160), *(FIRST_COUNTING_SEED + k for k in range(13))])
+SEEDS = [
+    *range(160),
+    *range(FIRST_COUNTING_SEED, FIRST_COUNTING_SEED + 13),
+    *range(FIRST_KIND_SEED, FIRST_KIND_SEED + 24),
+]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_no_wrong_number(seed):
     findings = search.examine(seed)
     assert findings.faults == []
@@ -42,6 +49,8 @@ HARD_CASES = {
     "one nudge all but misses the unstable mode": (6051187, "log"),
     "a symmetric block hides a mode that is slow but not soft": (6051210, "everywhere"),
     "the logs of unlikely states move further than the step": (7000890, "log"),
+    "mean field's seeds cancel at even odds": (200000150, "log of tables"),
+    "sweeps in logs run away, and overflow unseen": (200000229, "log of tables"),
 }
 
 

@@ -103,7 +103,8 @@ def evaluate_edges(
     total = math.fsum(part for part, _ in results)
     is_in_range = min(least for _, least in results) > math.log(_SAFE_PARTITION)
     if is_in_range and factors.scaled.values.any():
-        return FactoredMarginals(frozen(exponentials(log_cavities)), factors.scaled), total
+        cavities = exponentials(log_cavities, out=log_cavities)
+        return FactoredMarginals(frozen(cavities), factors.scaled), total
     ones = tables_of(graph, np.ones(graph.size), beyond=1.0)
     rho = factors.rho.by_factor
     return LogFactoredMarginals(frozen(log_cavities), factors.logs, rho, ones), total

@@ -7,9 +7,9 @@ import numpy as np
 from gradmethods.arrays import Floats
 from gradmethods.backend.batches.gathered import GatheredBatches
 from gradmethods.backend.batches.protocol import Weights
-from gradmethods.backend.layout import FlatGraph, node_entries
+from gradmethods.backend.layout import FlatGraph
 from gradmethods.backend.log_sums import NEGLIGIBLE, RISING
-from gradmethods.backend.moments import sum_onto_variables
+from gradmethods.backend.moments import spread_onto_slots, sum_onto_variables
 from gradmethods.backend.plan import plan
 from gradmethods.backend.runtime import simd
 from gradmethods.backend.runtime.jit import inline, kernel
@@ -106,7 +106,7 @@ class LogSweeps:
         normalise(graph, self._beliefs)
         marginals = np.empty(graph.size)
         marginals[: graph.node_size] = self.beliefs()
-        cavities = self._beliefs.take(node_entries(graph)) - self._messages
+        cavities = spread_onto_slots(graph, self._beliefs, self._messages, -1.0)
         if isinstance(self._factors, Factors):
             evaluate_factors(graph, self._factors, cavities, marginals)
             return Finished(marginals, self._messages, is_in_logs=True)

@@ -12,7 +12,12 @@ import math
 import numpy as np
 
 from gradmethods.arrays import Booleans, Floats, frozen
+from gradmethods.backend.batches.protocol import Weights
+from gradmethods.backend.layout import FlatGraph
+from gradmethods.backend.moments import spread_onto_slots
 from gradmethods.backend.softmax import exponentials
+from gradmethods.backend.statistics import expected_statistics
+from gradmethods.backend.sweeps.log_edges import evaluate_edges, prepare_edges
 from gradmethods.backend.truncated.beliefs import (
     normalise_beliefs,
     pull_back_beliefs,
@@ -35,16 +40,25 @@ class ReadOut(abc.ABC):
         self._problem = problem
         self._logs = logs
         self._messages = messages
-        sums, self._peaks, self._of_factors = self._sum(np.zeros(len(problem.theta)))
+        sums, self._of_factors = self._factor_marginals()
         sums[: len(logs)] = exponentials(logs)
         self.marginals = frozen(sums)
+
+    def _factor_marginals(self) -> tuple[Floats, float]:
+        """A flat vector with the statistics' expectations, and Σ c_α log Z_α."""
+        sums, _, of_factors = self._unshifted_sums
+        return sums, of_factors
+
+    @functools.cached_property
+    def _unshifted_sums(self) -> tuple[Floats, Floats, float]:
+        return self._sum(np.zeros(len(self._problem.theta)))
 
     @functools.cached_property
     def log_marginals(self) -> Floats:
         """A statistic whose terms are all near underflow is summed again, from the largest."""
-        sums = self.marginals
-        is_rare = (self._peaks < math.log(SAFE_SUM)) & (self._peaks > -math.inf)
-        shifts = np.where(is_rare, self._peaks, 0.0)
+        sums, peaks, _ = self._unshifted_sums
+        is_rare = (peaks < math.log(SAFE_SUM)) & (peaks > -math.inf)
+        shifts = np.where(is_rare, peaks, 0.0)
         if is_rare.any():
             sums, _, _ = self._sum(shifts)
         with np.errstate(divide="ignore"):
@@ -105,11 +119,26 @@ class MessageReadOut(ReadOut):
     order, where that of θ·μ + H(μ) is of first order, because the marginals are not consistent.
     """
 
-    def __init__(self, problem: Problem, messages: Floats) -> None:
+    def __init__(self, graph: FlatGraph, problem: Problem, messages: Floats) -> None:
+        self._graph = graph
         logs = sum_beliefs(problem, messages)
         shifts = normalise_beliefs(problem.layout.variable_start, logs)
         super().__init__(problem, logs, messages)
         self.log_partition = float(np.sum(problem.totals * shifts)) + self._of_factors
+
+    def _factor_marginals(self) -> tuple[Floats, float]:
+        """Edges without tables take the batched way, which is quicker but gives no logs."""
+        graph = self._graph
+        if not graph.structure:
+            return super()._factor_marginals()
+        rho = self._problem.factors
+        common = float(rho[0]) if len(rho) and (rho == rho[0]).all() else 0.0
+        factors = prepare_edges(graph, self._problem.theta, Weights(rho, common))
+        cavities = spread_onto_slots(graph, self._logs, self._messages, -1.0)
+        edges, of_factors = evaluate_edges(graph, factors, cavities)
+        marginals = np.empty(graph.size)
+        marginals[graph.node_size :] = expected_statistics(graph, edges)
+        return marginals, of_factors
 
     def pull_back_logs(self, bars: Floats) -> tuple[Floats, Floats]:
         return self._pull_back(bars, partition_bar=0.0)
