@@ -66,7 +66,7 @@ def nudge_pattern(graph: FactorGraph) -> Floats:
     states = np.repeat(graph.cardinalities, graph.cardinalities)
     firsts = np.repeat(graph.layout.variable_start[:-1], graph.cardinalities)
     index = np.arange(graph.node_size) - firsts
-    preference = 0.5 - index / np.maximum(states - 1, 1)
+    preference: Floats = 0.5 - index / np.maximum(states - 1, 1)
     return frozen(preference + _random_pattern(graph, seed=0))
 
 

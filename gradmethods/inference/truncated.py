@@ -7,7 +7,7 @@ import numpy as np
 
 from gradmethods.arrays import require_count
 from gradmethods.backend.truncated.edges import Problem
-from gradmethods.backend.truncated.lines_tape import line_tape
+from gradmethods.backend.truncated.lines.flat import line_tape
 from gradmethods.backend.truncated.mean_field import CoordinateAscent
 from gradmethods.backend.truncated.passing import MessagePassing
 from gradmethods.backend.truncated.read_out import MessageReadOut, ProductReadOut

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradmethods.backend.runtime import buffers
 from gradmethods.backend.runtime.threads import thread_map
-from gradmethods.backend.truncated.lines import sweep_grid
+from gradmethods.backend.truncated.lines.image import sweep_grid
 from gradmethods.inference.base import Inference, needs_tables
 from gradmethods.inference.reweighted import Bethe, TreeReweighted
 from gradmethods.inference.truncated import Truncated

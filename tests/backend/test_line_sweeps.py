@@ -7,9 +7,9 @@ import pytest
 
 import gradmethods as gm
 from gradmethods.backend.runtime import buffers
-from gradmethods.backend.truncated import lines_run
-from gradmethods.backend.truncated.lines import sweep_grid
-from gradmethods.backend.truncated.lines_run import LineSweeps, safe_spread
+from gradmethods.backend.truncated.lines import run
+from gradmethods.backend.truncated.lines.image import sweep_grid
+from gradmethods.backend.truncated.lines.run import LineSweeps, safe_spread
 
 torch = pytest.importorskip("torch")
 from plain_line_sweeps import output_and_gradients  # noqa: E402
@@ -224,7 +224,7 @@ def test_results_do_not_depend_on_the_threads(kind):
 def test_checkpoints_change_no_bit_however_often_it_pulls_back(monkeypatch, sweeps):
     arrays, g = random_image()
     output, *gradients = results(arrays, g, sweeps=sweeps)
-    monkeypatch.setattr(lines_run, "TAPE_BYTES", 1)
+    monkeypatch.setattr(run, "TAPE_BYTES", 1)
     swept = sweep_grid(*arrays, True, 0.5, sweeps, True, True)
     np.testing.assert_array_equal(swept.output, output)
     swept.output[...] = 0

@@ -5,7 +5,7 @@ import pytest
 
 import gradmethods as gm
 from gradmethods.backend.layout import node_entries
-from gradmethods.backend.truncated.lines_tape import line_tape
+from gradmethods.backend.truncated.lines.flat import line_tape
 from gradmethods.backend.truncated.tape import Tape
 from gradmethods.inference import truncated
 from gradmethods.inference.truncated import recurrence

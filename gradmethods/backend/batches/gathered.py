@@ -139,8 +139,9 @@ class GatheredEdges(GatheredBatches):
 def with_constant_sizes(batches: GatheredBatches, states: Width) -> GatheredEdges:
     """Their rooms are then on the stack."""
     assert isinstance(batches.scratch_room, int)
-    rooms = {"slot_room": states + states, "scratch_room": simd.width(batches.scratch_room)}
-    return GatheredEdges(**batches._asdict() | rooms | {"states": states})
+    scratch_room = simd.width(batches.scratch_room)
+    sized = batches._replace(slot_room=states + states, scratch_room=scratch_room, states=states)
+    return GatheredEdges(*sized)
 
 
 def scratch_rows(layout: Layout, structure: Structure | None) -> int:

@@ -80,14 +80,20 @@ class LogFactoredMarginals(NamedTuple):
     Each operation goes through every entry of every table.
     """
 
-    values: Floats  # the log-cavities, as a message vector, shifted so that each edge's Z is 1
+    values: Floats  # the log-cavities, as a message vector
     logs: Any  # `StructuredTables`, of θ less its peak
     rho: Floats
+    peaks: Floats  # by edge: its largest score, to the last bit
+    totals: Floats  # by edge: Σ exp(score − peak)
     multipliers: Any  # `StructuredTables`, by which each marginal is multiplied
 
-    def mass(self, factor: int, first: int, rows: int, columns: int, a: int, b: int) -> float:
+    def score(self, factor: int, first: int, rows: int, columns: int, a: int, b: int) -> float:
         potential = self.logs.at(factor, a, b, columns) / self.rho[factor]
-        marginal = math.exp(self.values[first + a] + potential + self.values[first + rows + b])
+        return float(self.values[first + a] + potential + self.values[first + rows + b])
+
+    def mass(self, factor: int, first: int, rows: int, columns: int, a: int, b: int) -> float:
+        score = self.score(factor, first, rows, columns, a, b)
+        marginal = math.exp(score - self.peaks[factor]) / self.totals[factor]
         return float(marginal * self.multipliers.at(factor, a, b, columns))
 
     def contract_sums(

@@ -78,7 +78,7 @@ def multiplied(graph: FlatGraph, tables: AnyTables, vector: Floats) -> AnyTables
     starts, edges = np.unique(tables.first, return_index=True)
     groups = structure.block[edges]
     sizes = np.diff(structure.block_start)[groups]
-    products = np.array(tables.values)
+    products = np.array(tables.values, np.float64)
     sources = expand_blocks(structure.block_start[groups], sizes)
     products[expand_blocks(starts.astype(np.int64), sizes)] *= vector[sources]
     return tables._replace(values=frozen(products))

@@ -11,15 +11,17 @@ from gradmethods.backend.batches.protocol import Weights
 from gradmethods.backend.kinds.factored import FactoredMarginals, LogFactoredMarginals
 from gradmethods.backend.kinds.protocol import EdgeMarginals
 from gradmethods.backend.kinds.structured import exponentiated, less_peaks, tables_of
-from gradmethods.backend.layout import FlatGraph
+from gradmethods.backend.layout import FlatGraph, Layout
 from gradmethods.backend.plan import plan
 from gradmethods.backend.runtime import simd
 from gradmethods.backend.runtime.jit import kernel
 from gradmethods.backend.runtime.methods import with_compiled_methods
 from gradmethods.backend.runtime.rows import get_row, set_row
 from gradmethods.backend.runtime.simd import Vector
+from gradmethods.backend.runtime.threads import run_spans, spans
 from gradmethods.backend.runtime.vector_math import log, log_add
 from gradmethods.backend.softmax import exponentials
+from gradmethods.backend.structure import edge_shape
 from gradmethods.backend.sweeps.log_factors import (
     SAFE_MASS,
     Workspace,
@@ -106,8 +108,26 @@ def evaluate_edges(
         cavities = exponentials(log_cavities, out=log_cavities)
         return FactoredMarginals(frozen(cavities), factors.scaled), total
     ones = tables_of(graph, np.ones(graph.size), beyond=1.0)
+    peaks = np.full(graph.n_factors, -math.inf)
+    totals = np.zeros(graph.n_factors)
     rho = factors.rho.by_factor
-    return LogFactoredMarginals(frozen(log_cavities), factors.logs, rho, ones), total
+    in_logs = LogFactoredMarginals(frozen(log_cavities), factors.logs, rho, peaks, totals, ones)
+    run_spans(_sum_scores, spans(graph.n_factors, graph.sweep_size), graph.layout, in_logs)
+    return in_logs, total
+
+
+@kernel
+def _sum_scores(start: int, stop: int, layout: Layout, edges: LogFactoredMarginals) -> None:
+    """Each edge is normalised by its own scores, however coarsely huge terms have rounded them."""
+    for factor in range(start, stop):
+        rows, columns = edge_shape(layout, factor)
+        first = layout.message_start[2 * factor]
+        for a, b in np.ndindex(rows, columns):
+            score = edges.score(factor, first, rows, columns, a, b)
+            edges.peaks[factor] = max(edges.peaks[factor], score)
+        for a, b in np.ndindex(rows, columns):
+            score = edges.score(factor, first, rows, columns, a, b)
+            edges.totals[factor] += math.exp(score - edges.peaks[factor])
 
 
 @kernel

@@ -12,9 +12,9 @@ from gradmethods.backend.runtime.rows import fill_like, get_row, set_row
 from gradmethods.backend.runtime.simd import SINGLE, Width, width
 from gradmethods.backend.runtime.threads import run_spans, spans
 from gradmethods.backend.runtime.vector_math import exp
-from gradmethods.backend.truncated.lines_pixels import largest_row
-from gradmethods.backend.truncated.lines_terms import Bands, EdgeTables, SharedTable, Terms
-from gradmethods.backend.truncated.lines_tiles import Lines, Tiling, filled, pack, unpack
+from gradmethods.backend.truncated.lines.pixels import largest_row
+from gradmethods.backend.truncated.lines.terms import Bands, EdgeTables, SharedTable, Terms
+from gradmethods.backend.truncated.lines.tiles import Lines, Tiling, filled, pack, unpack
 
 
 class Edges:

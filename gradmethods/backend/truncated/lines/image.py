@@ -8,8 +8,8 @@ import math
 import numpy as np
 
 from gradmethods.arrays import Reals
-from gradmethods.backend.truncated.lines_pixels import form_marginals, form_seeds
-from gradmethods.backend.truncated.lines_run import LineSweeps, Messages
+from gradmethods.backend.truncated.lines.pixels import form_marginals, form_seeds
+from gradmethods.backend.truncated.lines.run import LineSweeps, Messages
 from gradmethods.errors import ConvergenceError
 
 

@@ -24,9 +24,9 @@ from gradmethods.backend.runtime.rows import (
     work_rows,
 )
 from gradmethods.backend.runtime.simd import SINGLE, Vector, Width
-from gradmethods.backend.truncated.lines_powers import Form
-from gradmethods.backend.truncated.lines_terms import Registers, Terms
-from gradmethods.backend.truncated.lines_tiles import Lines, turn_tile
+from gradmethods.backend.truncated.lines.powers import Form
+from gradmethods.backend.truncated.lines.terms import Registers, Terms
+from gradmethods.backend.truncated.lines.tiles import Lines, turn_tile
 
 _WORK_VECTORS = 5  # what the reverse needs. A pass forwards needs three.
 _TAPE_LEAD = 64  # rows that the tape is asked for ahead of its use, to cover the memory's latency

@@ -13,8 +13,8 @@ from gradmethods.backend.runtime.jit import inline, kernel
 from gradmethods.backend.runtime.rows import fill_like, get_row, set_row
 from gradmethods.backend.runtime.simd import Vector, Width
 from gradmethods.backend.runtime.vector_math import exp, log
-from gradmethods.backend.truncated.lines_powers import Form
-from gradmethods.backend.truncated.lines_tiles import turn_tile
+from gradmethods.backend.truncated.lines.powers import Form
+from gradmethods.backend.truncated.lines.tiles import turn_tile
 
 
 @kernel

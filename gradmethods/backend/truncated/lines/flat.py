@@ -5,8 +5,8 @@ import numpy as np
 from gradmethods.arrays import Floats, Integers, Reals
 from gradmethods.backend.layout import FlatGraph
 from gradmethods.backend.truncated.edges import Problem
-from gradmethods.backend.truncated.lines_powers import logs_of
-from gradmethods.backend.truncated.lines_run import LineSweeps, Messages
+from gradmethods.backend.truncated.lines.powers import logs_of
+from gradmethods.backend.truncated.lines.run import LineSweeps, Messages
 from gradmethods.backend.truncated.order import grid_shape
 
 _SHORTEST_SIDE = 8  # a thinner grid would leave many lanes idle

@@ -9,16 +9,16 @@ import numpy as np
 from gradmethods.arrays import Reals
 from gradmethods.backend.runtime import buffers
 from gradmethods.backend.runtime.threads import Spans, run_spans, spans
-from gradmethods.backend.truncated.lines_edges import Edges
-from gradmethods.backend.truncated.lines_passes import (
+from gradmethods.backend.truncated.lines.edges import Edges
+from gradmethods.backend.truncated.lines.passes import (
     Forward,
     Reverse,
     reverse_strips,
     sweep_strips,
 )
-from gradmethods.backend.truncated.lines_pixels import exponentiate_unaries
-from gradmethods.backend.truncated.lines_powers import form_for
-from gradmethods.backend.truncated.lines_tiles import Lines, Tiling
+from gradmethods.backend.truncated.lines.pixels import exponentiate_unaries
+from gradmethods.backend.truncated.lines.powers import form_for
+from gradmethods.backend.truncated.lines.tiles import Lines, Tiling
 from gradmethods.backend.truncated.tape import TAPE_BYTES
 
 _WORK_PER_ENTRY = 8  # two passes take about as long as that many plain loops over the entries

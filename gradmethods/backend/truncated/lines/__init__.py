@@ -1,0 +1,1 @@
+"""Truncated sweeps along the rows and columns of a grid, on probabilities."""
