@@ -118,12 +118,9 @@ def test_the_float32_adjoint_follows_the_float64_one(graph, rho, on_tables):
     solution = gm.infer(gm.random_model(graph).with_evidence({3: 1}), gm.TreeReweighted(rho))
     g = random_g(solution.model)[: None if on_tables else graph.node_size]
     seeds, _ = covariance_with(graph, solution.marginals, g)
-    double = Adjoint(
-        graph, solution.marginals, solution.counting.weights, seeds, is_consistent=True
-    )
-    adopting = Adjoint(
-        graph, solution.marginals, solution.counting.weights, seeds, is_consistent=True
-    )
+    arguments = graph, solution.marginals, None, solution.counting.weights, seeds
+    double = Adjoint(*arguments, is_consistent=True)
+    adopting = Adjoint(*arguments, is_consistent=True)
     single = adopting.single_copy()
     for damping in (0.0, 0.5, 0.0):
         assert single.sweep(damping) == pytest.approx(double.sweep(damping), rel=1e-4)
