@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gradmethods.arrays import EPSILON, Floats, float_vector, frozen, require_tolerance
+from gradmethods.arrays import Floats, float_vector, frozen, require_tolerance
 from gradmethods.errors import ConvergenceError, NotApplicableError
 from gradmethods.inference.expansion import dense_model
 from gradmethods.inference.fixed_point import FixedPoint
 from gradmethods.memo import Memoising, cache_of
-from gradmethods.model.conditioning import LARGE, felt_magnitude
 from gradmethods.model.counting import CountingNumbers
 from gradmethods.model.model import Model
 
@@ -152,7 +151,11 @@ class Solution(Memoising):
 
     @property
     def log_marginals(self) -> Floats:
-        """The logs of the marginals. With `has_tape` they are exact where a marginal underflows."""
+        """The logs of the marginals.
+
+        With `has_tape` they are exact, also where a marginal underflows. Otherwise `error` bounds
+        only the marginals, so the log of a rare one can be far off.
+        """
         with np.errstate(divide="ignore"):
             return frozen(np.log(self.marginals))
 
@@ -363,36 +366,3 @@ def solve(inference: Inference, model: Model, tol: float, start: Solution | None
         return inference.solve(model, tol, start)
     dense = dense_model(model, repr(inference))
     return ContractedSolution(model, inference.solve(dense, tol, start and start.dense()))
-
-
-def rounding_error(inference: Inference, model: Model, marginals: Floats, tol: float) -> float:
-    """The error that huge log-potentials leave in the marginals. Raises if it is over `tol`."""
-    if model.magnitude <= LARGE:
-        return 0.0
-    magnitude = felt_magnitude(model, marginals)
-    if magnitude <= LARGE:
-        return 0.0
-    variance = float((marginals * (1 - marginals)).max(initial=0.0))
-    error = EPSILON * magnitude * variance
-    if error > tol:
-        raise ConvergenceError(
-            f"{inference!r} cannot get the marginals closer than {error:.1e}, because "
-            f"log-potentials of size {magnitude:.1e} cancel each other, as masks do that "
-            "contradict each other: ask for a larger tol, or make them smaller",
-            error,
-        )
-    return error
-
-
-def shortfall(
-    inference: object, residual: float, tol: float, remedy: str, work: str = ""
-) -> ConvergenceError:
-    """The error of an iteration that stopped short, or that cannot vouch for its residual."""
-    if residual > tol:
-        outcome = f"reached a residual of {residual:.1e}, not {tol:.1e}"
-    else:
-        outcome = (
-            f"could not confirm an error of {tol:.1e}: its steps were down to {residual:.1e}, "
-            "but had not settled"
-        )
-    return ConvergenceError(f"{inference!r} {outcome}{work}: {remedy}", residual)

@@ -11,13 +11,13 @@ import numpy as np
 from gradmethods.arrays import Floats
 from gradmethods.backend.moments import spread_onto_slots
 from gradmethods.errors import ConvergenceError, NotApplicableError
-from gradmethods.inference.base import shortfall
 from gradmethods.inference.confirmation import NEAR_EXACT, UnconfirmedError, confirm
 from gradmethods.inference.driver import RESCUE_DAMPING, default_patience, with_damping_rescue
 from gradmethods.inference.expansion import dense_model
 from gradmethods.inference.fixed_point import FixedPoint, Stage
 from gradmethods.inference.messages import edge_marginals
 from gradmethods.inference.progress import Verdict
+from gradmethods.inference.shortfall import shortfall
 from gradmethods.inference.slow_modes import may_have_saddles, may_hide_slow_mode
 from gradmethods.inference.sweeps import Outcome, pass_messages
 from gradmethods.model.counting import CountingNumbers

@@ -10,8 +10,9 @@ import numpy as np
 
 from gradmethods.arrays import EPSILON, Booleans, Floats, Integers, offsets_of, require_count
 from gradmethods.errors import InvalidModelError
-from gradmethods.inference.base import ContractedSolution, Solution, rounding_error
+from gradmethods.inference.base import ContractedSolution, Solution
 from gradmethods.inference.expansion import dense_model
+from gradmethods.inference.shortfall import rounding_error
 from gradmethods.model.conditioning import levelled
 from gradmethods.model.graph import FactorGraph
 from gradmethods.model.model import Model

@@ -14,12 +14,13 @@ from gradmethods.backend.softmax import exponentials, normalise
 from gradmethods.backend.sweeps.expectations import factors_of, product_marginals
 from gradmethods.backend.sweeps.mean_field import sweep_mean_field
 from gradmethods.errors import ConvergenceError
-from gradmethods.inference.base import Inference, Solution, rounding_error, shortfall
+from gradmethods.inference.base import Inference, Solution
 from gradmethods.inference.confirmation import NEAR_EXACT, UnconfirmedError, confirm
 from gradmethods.inference.driver import Driver, Iteration
 from gradmethods.inference.expansion import dense_model
 from gradmethods.inference.fixed_point import FixedPoint, Stage
 from gradmethods.inference.progress import Verdict
+from gradmethods.inference.shortfall import rounding_error, shortfall
 from gradmethods.inference.slow_modes import has_tied_neighbours
 from gradmethods.memo import memoised
 from gradmethods.model.conditioning import UNDERFLOW_DEPTH, levelled

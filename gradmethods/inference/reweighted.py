@@ -13,10 +13,11 @@ from numpy.typing import ArrayLike
 
 from gradmethods.arrays import Floats, float_vector, frozen, require_choice, require_count
 from gradmethods.errors import ConvergenceError, InvalidModelError
-from gradmethods.inference.base import Solution, rounding_error
+from gradmethods.inference.base import Solution
 from gradmethods.inference.escalation import Escalation
 from gradmethods.inference.messages import belief_rounding
 from gradmethods.inference.reweighted_solution import ReweightedSolution
+from gradmethods.inference.shortfall import rounding_error
 from gradmethods.model.conditioning import UNDERFLOW_DEPTH, levelled, with_hard_masks
 from gradmethods.model.counting import (
     CountingNumbers,

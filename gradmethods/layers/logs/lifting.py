@@ -87,7 +87,7 @@ class _Reach(NamedTuple):
         if callable(counting_of := getattr(inference, "counting", None)):
             counting = counting_of(graph)
             weights = counting.slots
-            totals = counting.variables + np.bincount(members, weights, graph.n_variables)
+            totals = counting.totals
         widest = np.zeros(graph.n_variables)
         np.maximum.at(widest, members, ranges / weights)
         return cls(np.bincount(members, ranges, graph.n_variables).astype(float), widest, totals)
