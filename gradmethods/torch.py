@@ -156,16 +156,17 @@ class GridCRF(nn.Module):
         Raises:
             ValueError: An argument has the wrong shape. The other errors are those of `marginals`.
         """
-        if logits.ndim != 4 or logits.shape[1] != self.labels:
+        if logits.ndim != 4 or logits.shape[1] != self.labels or 0 in logits.shape[2:]:
             raise ValueError(
                 f"the logits have shape {tuple(logits.shape)}, not (batch, {self.labels}, height, "
-                "width)"
+                "width) with at least one pixel"
             )
         if horizontal is None:
             horizontal = self.pairwise[0]
         if vertical is None:
             vertical = self.pairwise[1]
-        inputs = logits, horizontal.to(logits.dtype), vertical.to(logits.dtype)
+        terms = [torch.as_tensor(each, dtype=logits.dtype) for each in (horizontal, vertical)]
+        inputs = logits, *terms
         needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
         method = self.method or Auto()
         layer = GridLayer(self.factors, self.inference, method, self.tol, log, needs_gradient)

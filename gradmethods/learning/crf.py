@@ -333,8 +333,9 @@ class CRF(BaseEstimator):  # type: ignore[misc]
         for index, (example, truth) in enumerate(zip(examples, labels, strict=True)):
             with naming_example(index):
                 graph = example.graph(n_labels, factors)
-                objective = Objective(graph, truth, loss, inference, method, self.inference_tol)
-                terms.append(Term(index, units.features(example), objective))
+                scored = factor_choice.graph_for_loss(graph, loss)
+                objective = Objective(scored, truth, loss, inference, method, self.inference_tol)
+                terms.append(Term(index, units.features(example), graph, objective))
         return terms
 
     def _print_iteration(self, iteration: int, loss: float) -> None:

@@ -9,6 +9,7 @@ from gradmethods.backend.runtime.threads import thread_map
 from gradmethods.errors import GradMethodsError
 from gradmethods.learning.examples import Features, Weights
 from gradmethods.learning.objective import Objective
+from gradmethods.model.graph import FactorGraph
 
 
 @contextlib.contextmanager
@@ -22,18 +23,27 @@ def naming_example(index: int) -> Iterator[None]:
 
 
 class Term:
-    """One example's share of the loss. It holds the example's warm messages."""
+    """One example's share of the loss. It holds the example's warm messages.
 
-    def __init__(self, index: int, features: Features, objective: Objective) -> None:
+    The weights give θ on `graph`. The objective is on that graph, or on its dense form.
+    """
+
+    def __init__(
+        self, index: int, features: Features, graph: FactorGraph, objective: Objective
+    ) -> None:
         self.index = index
         self.features = features
         self.objective = objective
+        self._graph = graph
+        self._is_expanded = objective.graph is not graph
 
     def evaluate(self, weights: Weights) -> tuple[float, Floats]:
         """The example's loss, and its gradient in the flat weights."""
         with naming_example(self.index):
             value, gradient = self.objective(self._theta(weights))
-        return value, self.features.pull_back(self.objective.graph, gradient)
+        if self._is_expanded:
+            gradient = self._graph.contract(gradient)
+        return value, self.features.pull_back(self._graph, gradient)
 
     def expect(self, weights: Weights) -> None:
         """The example's E-step."""
@@ -41,7 +51,8 @@ class Term:
             self.objective.expect(self._theta(weights))
 
     def _theta(self, weights: Weights) -> Floats:
-        return self.features.theta(self.objective.graph, weights)
+        theta = self.features.theta(self._graph, weights)
+        return self._graph.expand(theta) if self._is_expanded else theta
 
 
 TermMethod: TypeAlias = Callable[[Term, Weights], Any]

@@ -3,6 +3,7 @@
 from gradmethods.inference.base import Inference, needs_tables
 from gradmethods.learning.losses import LOSSES, Loss, Surrogate
 from gradmethods.methods.base import GradientMethod
+from gradmethods.model.graph import FactorGraph
 from gradmethods.model.kinds import Dense, FactorKind, Shared, checked_kind
 
 _BUILT_IN_LOSSES = frozenset(map(type, LOSSES.values()))
@@ -33,15 +34,14 @@ def for_fitting(
     """The kind for the loss and its gradient."""
     if isinstance(loss, Surrogate):
         return for_prediction(asked, edge_features, inference)
-    level = _level(loss)
-    if level == "clique" and isinstance(asked, Shared):
-        raise ValueError(
-            "a clique loss needs the marginals of each edge, which Shared() sums up: leave factors "
-            "out, or use a univariate loss"
-        )
-    if level == "univariate" and not method.needs_tables:
+    if _level(loss) == "univariate" and not method.needs_tables:
         return for_prediction(asked, edge_features, inference)
     return for_solutions(asked, edge_features)
+
+
+def graph_for_loss(graph: FactorGraph, loss: Loss) -> FactorGraph:
+    """A clique loss needs each pair of labels. Distances alone could not tell the labels apart."""
+    return graph.dense() if _level(loss) == "clique" else graph
 
 
 def _level(loss: Loss) -> str | None:
@@ -50,10 +50,6 @@ def _level(loss: Loss) -> str | None:
 
 
 def _checked(asked: FactorKind | None, edge_features: int) -> FactorKind:
-    if not isinstance(asked, FactorKind | None):
-        raise ValueError(
-            f"factors must be Dense(), Shared(), Banded(radius) or Potts(), not {asked!r}"
-        )
     if isinstance(asked, Shared) and asked.groups is not None:
         raise ValueError(
             "a CRF takes Shared() without groups, since each example has edges of its own: give "

@@ -50,10 +50,12 @@ class Shared(FactorKind):
                 f"groups must have an integer for each edge, not {groups.dtype} of shape "
                 f"{groups.shape}"
             )
-        groups = groups.astype(np.int64)
-        if groups.min(initial=0) < 0:
-            raise InvalidModelError(f"groups are counted from 0, but one is {groups.min()}")
-        object.__setattr__(self, "groups", frozen(groups))
+        is_outside = (groups < 0) | (groups > np.iinfo(np.int64).max)
+        if is_outside.any():
+            raise InvalidModelError(
+                f"groups are counted from 0, but one is {groups[is_outside][0]}"
+            )
+        object.__setattr__(self, "groups", frozen(groups.astype(np.int64)))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Shared) and self._key() == other._key()

@@ -316,8 +316,9 @@ def test_no_result_depends_on_the_threads():
     assert np.array_equal(*results)
 
 
-def test_a_solution_survives_a_pickle():
-    solution = truncate(normal_model(GRID), gm.Bethe())
+@pytest.mark.parametrize("graph", [GRID, gm.FactorGraph.grid(8, 8, 3, gm.Potts())], ids=repr)
+def test_a_solution_survives_a_pickle(graph):
+    solution = truncate(normal_model(graph), gm.Bethe())
     g = random_g(solution.model)
     assert np.array_equal(pickle.loads(pickle.dumps(solution)).pull_back(g), solution.pull_back(g))
 

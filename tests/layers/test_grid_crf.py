@@ -262,3 +262,15 @@ def test_clear_errors():
         GridCRF(LABELS, factors=gm.Potts)
     with pytest.raises(gm.InvalidModelError, match="nan"):
         GridCRF(LABELS, inference=TRUNCATED)(logits * torch.nan)
+
+
+@pytest.mark.parametrize("log", [False, True])
+def test_the_line_sweeps_ignore_what_comes_back_to_an_impossible_label(log):
+    logits = torch.arange(12.0).sin().reshape(1, 3, 2, 2)
+    logits[0, 0, 0, 0] = -torch.inf
+    logits.requires_grad_()
+    output = GridCRF(3, inference=gm.Truncated(gm.TreeReweighted(0.5), 2))(logits, log=log)
+    g = torch.arange(12.0).reshape(output.shape)
+    (expected,) = torch.autograd.grad(output, logits, g, retain_graph=True)
+    g[0, 0, 0, 0] = torch.nan
+    assert torch.equal(torch.autograd.grad(output, logits, g)[0], expected)

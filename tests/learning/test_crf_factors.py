@@ -121,8 +121,6 @@ def test_edge_features_weight_the_band(factors, loss):
     examples, labels = chains()
     crf = gm.CRF(loss, factors=factors, ridge=0, tol=1e-7, inference_tol=1e-9).fit(examples, labels)
     assert crf.weights_.edge.shape == (2, factors.radius)
-    distances = np.abs(np.subtract.outer(range(LABELS), range(LABELS)))
-    classes = np.minimum(distances, factors.radius)
 
     def log_loss(example, y, weights):
         model = banded_chain(example, weights)
@@ -131,9 +129,8 @@ def test_edge_features_weight_the_band(factors, loss):
         if loss == "univariate":
             return -np.log(model.graph.variables_view(marginals)[nodes]).sum()
         if loss == "clique":
-            is_true_class = classes == classes[y[:-1], y[1:], None, None]
             tables = model.graph.factors_view(marginals)
-            return -np.log((tables * is_true_class).sum(axis=(1, 2))).sum()
+            return -np.log(tables[range(3), y[:-1], y[1:]]).sum()
         score = model.graph.variables_view(model.theta)[nodes].sum()
         score += model.graph.factors_view(model.theta)[range(3), y[:-1], y[1:]].sum()
         return log_partition - score
@@ -154,11 +151,8 @@ def test_factors_is_a_parameter_like_any_other():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"factors": "potts"}, "factors must be Dense"),
-        ({"factors": gm.Potts}, "factors must be Dense"),
         ({"factors": gm.Shared()}, "they cannot have features"),
         ({"factors": gm.Shared([0, 1, 0])}, "without groups"),
-        ({"factors": gm.Shared(), "loss": "clique"}, "a clique loss needs"),
     ],
 )
 def test_options_that_have_no_meaning_are_refused(options, message):
@@ -197,3 +191,9 @@ def test_a_surrogate_without_a_minimum_is_named_in_the_warning():
     crf = gm.CRF("surrogate", inference=gm.Truncated(gm.MeanField(), 1), ridge=0, max_iter=20)
     with pytest.warns(ConvergenceWarning, match="underestimates log Z"):
         crf.fit(X[3:], Y[3:])
+
+
+@pytest.mark.parametrize("factors", ["potts", gm.Potts])
+def test_factors_must_be_a_kind(factors):
+    with pytest.raises(TypeError, match="factors must be Dense"):
+        gm.CRF(factors=factors).fit(*chains())

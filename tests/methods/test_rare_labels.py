@@ -5,6 +5,8 @@ import pytest
 from helpers import assert_within_contract, each_method
 
 import gradmethods as gm
+from gradmethods.methods.differences.quotients import Quotient
+from gradmethods.methods.differences.rare_entries import RareEntries
 from gradmethods.study.oracles import enumerate_model
 
 CHAIN = gm.FactorGraph([2, 2, 2], [(0, 1), (1, 2)])
@@ -43,3 +45,16 @@ def test_a_favoured_state_that_a_mask_rules_out_does_not_unsettle_a_rare_one(mas
     model = gm.Model(graph, [0, -150, 40, 0, 0, 0, 1, 1, 0, mask, mask])
     g, truth = log_loss_and_its_gradient(model, [1])
     assert_within_contract(gm.Auto().gradient(gm.infer(model), g).values, truth)
+
+
+def test_the_splitting_ends_once_one_entry_is_hopeless(monkeypatch):
+    """Each group costs many runs of inference, so trying them all would look like a hang."""
+    groups = []
+
+    def unresolved(_, entries):
+        groups.append(len(entries))
+        return Quotient(np.zeros(1), error=float(len(entries)))
+
+    monkeypatch.setattr(RareEntries, "_together", unresolved)
+    RareEntries(None, None, None, allowance=1e-6).gradient(np.arange(16))
+    assert groups == [16, 8, 4, 2, 1]

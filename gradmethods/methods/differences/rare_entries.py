@@ -44,6 +44,7 @@ _LONGEST_MOVE = 0.1  # of a log-marginal in one step, for the differences to be 
 _MAX_SHORTENINGS = 6  # of the step, each by up to 1/_STEP²
 _ROUNDING = 4 * EPSILON  # of a marginal, relative to itself: a few operations' worth
 _MARGIN = 10  # on the error of one entry, which two steps give only roughly
+_HOPELESS = 100  # times the allowance, which rests on a guess at the size of the gradient
 _MAX_SPLITS = 256  # bounds the work, since each split differentiates both halves anew
 
 
@@ -72,7 +73,10 @@ class RareEntries:
         if whole.error <= self._allowance or len(entries) == 1 or self._splits_left <= 0:
             return whole
         self._splits_left -= 1
-        halves = independent_sum(self.gradient(entries[::2]), self.gradient(entries[1::2]))
+        first_half = self.gradient(entries[::2])
+        if first_half.error > min(whole.error, _HOPELESS * self._allowance):
+            return whole  # the second half could only add to that error
+        halves = independent_sum(first_half, self.gradient(entries[1::2]))
         return more_accurate(whole, halves)
 
     def _together(self, entries: Integers) -> Quotient:

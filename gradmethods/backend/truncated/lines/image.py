@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from gradmethods.arrays import Reals
+from gradmethods.arrays import Booleans, Reals
 from gradmethods.backend.truncated.lines.pixels import form_marginals, form_seeds
 from gradmethods.backend.truncated.lines.run import LineSweeps, Messages
 from gradmethods.errors import ConvergenceError
@@ -67,7 +67,9 @@ class GridSweeps:
         self.output = tiling.unpack(lines.logits, tiling.empty_image(dtype))
 
     def pull_back(self, g: Reals) -> tuple[Reals, Reals, Reals]:
-        """The gradients in the logits and the two edge terms, given a finite one in `output`.
+        """The gradients in the logits and the two edge terms, given the one in `output`.
+
+        `g` may be anything at a label that is impossible.
 
         Raises:
             ConvergenceError: The gradient overflows.
@@ -76,7 +78,11 @@ class GridSweeps:
         if lines is None:
             raise ValueError("these sweeps kept no tape: make them with keep_tape=True")
         tiling = lines.tiling
-        scale = _unit_of(g)
+        largest = _largest(g)
+        if not math.isfinite(largest):
+            g = np.where(self._is_possible(lines), g, 0)
+            largest = _largest(g)
+        scale = _unit_for(largest, g.dtype)
         seeds = tiling.pack(g, 1 / scale)
         bars = Messages(tiling.empty(), tiling.full(0.0), tiling.full(0.0))
         output = lines.logits
@@ -91,13 +97,17 @@ class GridSweeps:
             )
         return gradient, horizontal, vertical
 
+    def _is_possible(self, lines: LineSweeps) -> Booleans:
+        """From the tiles, since the caller may have changed `output`."""
+        output = lines.tiling.unpack(lines.logits, lines.tiling.empty_image(self._dtype))
+        return output > (-math.inf if self._log else 0.0)
 
-def _unit_of(g: Reals) -> float:
+
+def _unit_for(largest: float, dtype: np.dtype) -> float:
     """A power of two near the largest entry. The reverse divides by messages as small as e^−S."""
-    largest = _largest(g)
     if not math.isfinite(largest):
         raise ValueError(f"the gradient of the loss has an entry of {largest}: it must be finite")
-    limit = np.finfo(g.dtype).maxexp - 2  # so that it and its reciprocal are normal numbers
+    limit = np.finfo(dtype).maxexp - 2  # so that it and its reciprocal are normal numbers
     return math.ldexp(1.0, min(max(math.frexp(largest)[1], -limit), limit))
 
 

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -72,6 +72,16 @@ class LineSweeps:
         self._checkpoints: dict[int, Messages] = {}
         self._taped_stretch: int | None = None
         self._tape_lock = threading.Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_tape_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Streaming stores need the tape to be aligned, which a copy of it may not be."""
+        vars(self).update(state)
+        self._tape_lock = threading.Lock()
+        self._tape = buffers.tape(len(state["_tape"]), self.tiling.dtype)
+        self._tape[:] = state["_tape"]
 
     @classmethod
     def of(
