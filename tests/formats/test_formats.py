@@ -69,7 +69,7 @@ def test_files_as_people_save_them(tmp_path, variant, text, name):
     changed = as_bytes(VARIANTS[variant](text))
     for model in (
         read(tmp_path, changed, name.upper()),
-        read(tmp_path, gzip.compress(changed), f"{name}.gz"),
+        read(tmp_path, gzip.compress(changed, mtime=0), f"{name}.gz"),
     ):
         assert model.graph.same_structure(clean.graph)
         assert np.array_equal(model.theta, clean.theta)
@@ -143,7 +143,7 @@ def test_bad_evidence_is_named(tmp_path, evidence, message):
             "line 13: variable 7 has 3 states here, but 2 earlier",
         ),
         (UAI.encode("utf-16"), "m.uai", "not UTF-8"),
-        (gzip.compress(UAI.encode())[:-9], "m.uai.gz", "cannot decompress"),
+        (gzip.compress(UAI.encode(), mtime=0)[:-9], "m.uai.gz", "cannot decompress"),
         (UAI, "m.txt", "must end in .uai or .fg"),
     ],
 )
