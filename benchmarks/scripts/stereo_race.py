@@ -1,9 +1,10 @@
 """Trains the three weights of `examples/stereo.py` through each inference, and in plain PyTorch.
 
-Each contender takes the example's 40 steps on the whole image, after one that is not timed. One
-that has used up its time stops after the step that it is in.
+Each contender takes the example's 40 steps on the whole image, after one that is not timed.
+Converged inference stops at the first step that it cannot finish in `MAX_SWEEPS` sweeps.
 """
 
+import contextlib
 import sys
 import time
 from pathlib import Path
@@ -19,7 +20,7 @@ sys.path.append(str(Path(__file__).parents[2] / "examples"))
 import stereo
 
 STEPS = 40
-TIME_LIMIT = 60  # seconds
+MAX_SWEEPS = 2000
 LOOSE_TOL = 1e-2  # of the gradient: Adam needs no more
 
 
@@ -44,19 +45,20 @@ class Unrolled(stereo.Stereo):
 
 
 def train(model, inputs, truth):
-    """The seconds, the steps made, and the loss and the error that the last step saw."""
+    """The time and the number of the steps that ended, and the last loss and error."""
     stereo.log_loss(model(*inputs), truth).backward()
     optimiser = torch.optim.Adam([model.log_weights], lr=stereo.LEARNING_RATE)
     start = time.perf_counter()
     steps = 0
-    while steps < STEPS and time.perf_counter() - start < TIME_LIMIT:
-        optimiser.zero_grad()
-        log_probabilities = model(*inputs)
-        loss = stereo.log_loss(log_probabilities, truth)
-        loss.backward()
-        optimiser.step()
-        steps += 1
-    seconds = time.perf_counter() - start
+    with contextlib.suppress(gm.ConvergenceError):
+        while steps < STEPS:
+            optimiser.zero_grad()
+            log_probabilities = model(*inputs)
+            loss = stereo.log_loss(log_probabilities, truth)
+            loss.backward()
+            optimiser.step()
+            steps += 1
+            seconds = time.perf_counter() - start
     wrong = stereo.share_wrong(log_probabilities.argmax(dim=1), truth)
     return duration(seconds), steps, f"{loss.item():.3f}", f"{wrong:.1%}"
 
@@ -77,11 +79,11 @@ def main():
         print_row(f"{name} PyTorch, 10 iterations", *results)
 
     torch.set_num_threads(1)  # as the example does
-    for sweeps in (1, stereo.SWEEPS, 10, 30):
+    for sweeps in (2, stereo.SWEEPS, 10, 30):
         model = through_layer(labels, gm.Truncated(gm.TreeReweighted(0.5), sweeps))
         print_row(f"Truncated, {sweeps} sweeps", *train(model, inputs, truth))
-    converged = gm.TreeReweighted(0.5, algorithm="sweeps")
-    model = through_layer(labels, converged, gm.BackBP(LOOSE_TOL))
+    converged = gm.TreeReweighted(0.5, algorithm="sweeps", max_iterations=MAX_SWEEPS)
+    model = through_layer(labels, converged, gm.BackBP(LOOSE_TOL, MAX_SWEEPS))
     print_row(f"converged, tol {LOOSE_TOL:g}", *train(model, inputs, truth))
 
 
