@@ -152,15 +152,13 @@ class CRF(BaseEstimator):  # type: ignore[misc]
         labels = checked_label_arrays(examples, y)
         counts = examples[0].counts
         _, edge_features = counts
+        n_labels = self.weights_.n_labels if is_warm else self.n_labels or count_labels(labels)
         factors = factor_choice.for_fitting(
-            self.factors, edge_features, self._inference(), loss, self._method()
+            self.factors, edge_features, n_labels, self._inference(), loss, self._method()
         )
-        if is_warm:
-            start = self._warm_weights(factors)
-        else:
-            start = Weights.zeros(counts, self.n_labels or count_labels(labels), factors)
+        start = self._warm_weights(factors) if is_warm else Weights.zeros(counts, n_labels, factors)
         units = Standardisation(examples)
-        terms = self._terms(examples, labels, loss, units, start.n_labels, factors)
+        terms = self._terms(examples, labels, loss, units, n_labels, factors)
 
         loss_curve: list[float] = []
         checkpoint = None

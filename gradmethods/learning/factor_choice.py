@@ -8,6 +8,10 @@ from gradmethods.model.kinds import Dense, FactorKind, Shared, checked_kind
 
 _BUILT_IN_LOSSES = frozenset(map(type, LOSSES.values()))
 
+# A binary table is no larger than its messages. Sharing it only adds the sweeps that a sum over all
+# edges needs to meet the method's tolerance.
+_FEWEST_SHARED_LABELS = 3
+
 
 def for_prediction(
     asked: FactorKind | None, edge_features: int, inference: Inference
@@ -27,6 +31,7 @@ def for_solutions(asked: FactorKind | None, edge_features: int) -> FactorKind:
 def for_fitting(
     asked: FactorKind | None,
     edge_features: int,
+    labels: int,
     inference: Inference,
     loss: Loss,
     method: GradientMethod,
@@ -34,7 +39,7 @@ def for_fitting(
     """The kind for the loss and its gradient."""
     if isinstance(loss, Surrogate):
         return for_prediction(asked, edge_features, inference)
-    if _level(loss) == "univariate" and not method.needs_tables:
+    if _level(loss) == "univariate" and not method.needs_tables and labels >= _FEWEST_SHARED_LABELS:
         return for_prediction(asked, edge_features, inference)
     return for_solutions(asked, edge_features)
 

@@ -72,6 +72,7 @@ def slopes(function, weights, step=1e-5):
 @pytest.mark.parametrize(
     ("options", "fitted_on"),
     [
+        ({"loss": "univariate", "n_labels": 2}, gm.Dense()),
         ({"loss": "univariate"}, gm.Shared()),
         ({"loss": "quadratic"}, gm.Shared()),
         ({"loss": "surrogate"}, gm.Shared()),
@@ -83,6 +84,7 @@ def slopes(function, weights, step=1e-5):
 )
 def test_edges_share_their_table_where_nothing_reads_each_ones_own(options, fitted_on):
     inference = Watched()
+    options = {"n_labels": LABELS} | options
     crf = gm.CRF(inference=inference, ridge=1, tol=1e-2, **options).fit(X[3:], Y[3:])
     assert inference.kinds == {fitted_on}
 
