@@ -12,7 +12,7 @@ from gradmethods.backend.sampling import Chain
 from gradmethods.errors import ConvergenceError, NotApplicableError
 from gradmethods.inference.base import Sampled, Solution
 from gradmethods.inference.chain_starts import ChainStarts
-from gradmethods.inference.expansion import dense_model
+from gradmethods.inference.expansion import dense_model, dense_table_entries
 from gradmethods.model.conditioning import levelled
 from gradmethods.model.graph import FactorGraph
 from gradmethods.model.model import Model
@@ -181,8 +181,7 @@ class Gibbs:
     def _require_room_for_chains(self, graph: FactorGraph) -> None:
         from gradmethods.linalg.memory import available_memory  # psutil is slow to import
 
-        states = graph.cardinalities[graph.layout.slot_variable]
-        needed = _BYTES_PER_CHAIN_ENTRY * self.chains * int(states[::2] @ states[1::2])
+        needed = _BYTES_PER_CHAIN_ENTRY * self.chains * dense_table_entries(graph)
         available = available_memory()
         if needed > available:
             raise NotApplicableError(
